@@ -1,0 +1,1 @@
+"""The first stage: from a spec function's syntax tree to SymPy equations."""

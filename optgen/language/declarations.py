@@ -1,0 +1,154 @@
+"""What a spec declares besides its equations."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from optgen.errors import SpecError
+from optgen.language.source import Source
+
+TORCH_KEYWORDS = ("maximize", "foreach", "capturable", "differentiable", "fused")
+OWN_KEYWORDS = (
+    "implementation", "state_dtype", "rounding", "rounding_seed", "process_group",
+)  # fmt: skip
+
+
+def _require(value: Any, what: str, allowed: tuple[Any, ...]) -> None:
+    if value not in allowed:
+        options = ", ".join(map(repr, allowed))
+        raise SpecError(f"{what} must be one of {options}, not {value!r}")
+
+
+def _check_start(key: Any, init: Any) -> None:
+    if not isinstance(key, str) or not key:
+        raise SpecError(f"a state's key must be a non-empty string, not {key!r}")
+    if not (callable(init) or isinstance(init, int | float)):
+        raise SpecError(f"`init` must be a number or a lambda, not {init!r}")
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor kept under `key` in `optimizer.state[p]`.
+
+    Args:
+        init: Its first value: a number, or a lambda of the spec's arguments.
+        shape: None for the parameter's; "scalar"; "row" or "column" for the
+            parameter's with the last, or last but one, size set to 1; or a lambda
+            that gives a tuple of sizes.
+        dtype: None for the parameter's; "float32" for at least that; "float64";
+            "default" for `torch.get_default_dtype()`.
+        keepdim: False stores a row or column state without its size of 1.
+        exact: Keeps it out of a blanket `state_dtype`, as a copy of the weights needs.
+        argument: The name of its list in the functional form.
+    """
+
+    key: str
+    init: Any = 0
+    _: KW_ONLY
+    shape: Any = None
+    dtype: str | None = None
+    keepdim: bool = True
+    exact: bool = False
+    argument: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_start(self.key, self.init)
+        if not callable(self.shape):
+            _require(
+                self.shape,
+                "`shape`, unless a lambda,",
+                (None, "scalar", "row", "column"),
+            )
+        _require(self.dtype, "`dtype`", (None, "float32", "float64", "default"))
+        if not self.keepdim and self.shape not in ("row", "column"):
+            raise SpecError("`keepdim=False` is for row and column states")
+        if self.argument is not None and not str(self.argument).isidentifier():
+            raise SpecError(f"`argument` must be a name, not {self.argument!r}")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """One number for the whole optimizer, kept under `key` in every group.
+
+    With `init=True` or `False` it is a mode, which only methods may set.
+    """
+
+    key: str
+    init: Any = 0
+
+    def __post_init__(self) -> None:
+        _check_start(self.key, self.init)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """The arguments of `@optimizer(...)`: whom a spec follows, and that class's habits.
+
+    Args:
+        paper: A citation or a link.
+        follows: The dotted name of the implementation that the spec follows.
+        keywords: The end of the constructor's signature, such as "foreach * maximize".
+            The common keywords named here are also group keys.
+        group_constants: Further group keys, with their fixed values.
+        step: How `step` is stored: "tensor", "int", or None for only if it is needed.
+        eager_state: Whether the constructor allocates the states.
+        sparse: "also" takes sparse gradients as the dense ones that they stand for;
+            "only" takes no others, and steps just the rows that they touch.
+        complex: Whether complex parameters are taken.
+        methods: Functions of the spec's arguments that become methods of the class.
+        unpatchable: For a name that patches should leave alone, the reason.
+    """
+
+    paper: str = ""
+    follows: str = ""
+    keywords: str = "* maximize"
+    group_constants: Mapping[str, Any] = field(default_factory=dict)
+    step: str | None = "tensor"
+    eager_state: bool = False
+    sparse: str | None = None
+    complex: bool = True
+    methods: tuple[Any, ...] = ()
+    unpatchable: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _require(self.step, "`step`", ("tensor", "int", None))
+        _require(self.sparse, "`sparse`", (None, "also", "only"))
+        kinds: dict[Any, tuple[str, ...]] = {
+            str: ("paper", "follows", "keywords"),
+            bool: ("eager_state", "complex"),
+            dict: ("group_constants", "unpatchable"),
+            tuple | list: ("methods",),
+        }
+        for kind, names in kinds.items():
+            for name in names:
+                if not isinstance(getattr(self, name), kind):
+                    wanted = getattr(kind, "__name__", "tuple")
+                    raise SpecError(f"`{name}` must be a {wanted}")
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Equations to go into another spec, after the last assignment to `after`."""
+
+    source: Source
+    after: str
+    replaces: tuple[str, ...] = ()
+    paper: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.source.function.__name__
+
+
+@dataclass(eq=False)
+class Definition:
+    """A spec as it was written: a function, its conventions and its patches."""
+
+    name: str
+    source: Source
+    conventions: Conventions
+    patches: tuple[Patch, ...] = ()
+    home: str = ""
+    """The module whose code made it."""
+    named: bool = True
+    """False while `name` is only a stand-in for that of a variable."""

@@ -1,0 +1,107 @@
+"""Equations as text, in the order and grouping in which they were written."""
+
+import re
+
+from sympy import Expr
+
+from optgen.language.expressions import SYMPY_FUNCTIONS, python_value, split
+from optgen.language.program import Block, Check, Choice, Equation, Repeat
+
+INFIX = {
+    "logical_or": (1, "or"), "logical_and": (2, "and"),
+    "lt": (4, "<"), "le": (4, "<="), "gt": (4, ">"), "ge": (4, ">="), "eq": (4, "=="),
+    "ne": (4, "!="), "add": (5, "+"), "sub": (5, "-"), "mul": (6, "*"), "div": (6, "/"),
+    "matmul": (6, "@"), "remainder": (6, "%"), "floor_divide": (6, "//"),
+}  # fmt: skip
+REDUCTIONS = ("sum", "mean", "norm", "amax", "amin")
+_WRITTEN = {name: function.__name__ for function, name in SYMPY_FUNCTIONS.items()}
+_ATOM = 9
+
+
+def display_name(name: str) -> str:
+    """A symbol's name without what only keeps it unique."""
+    name = re.sub(r"^_#?(\d*)\.value$", r"value\1", name)
+    return re.sub(r"\.return(?:#(\d+))?$", r"\1", re.sub(r"#(\d+)\.", r"\1.", name))
+
+
+def expression_text(expr: Expr, context: int = 0) -> str:
+    """`expr` as Python, bracketed if it binds less tightly than `context`."""
+    strength, text = _text(expr)
+    return f"({text})" if strength < context else text
+
+
+def _text(expr: Expr) -> tuple[int, str]:
+    name, args = split(expr)
+    if name == "symbol":
+        return _ATOM, display_name(args[0])
+    if name == "number":
+        text = str(expr) if expr.is_Rational or expr.is_NumberSymbol else repr(args[0])
+        return (6 if "/" in text else 7 if text[0] == "-" else _ATOM), text
+    if name in ("text", "none", "true", "false"):
+        return _ATOM, repr(python_value(expr))
+    if name in INFIX:
+        strength, sign = INFIX[name]
+        if name in ("eq", "ne") and split(args[1])[0] == "none":
+            sign = "is" if name == "eq" else "is not"
+        left = expression_text(args[0], strength + (strength == 4))
+        return strength, f"{left} {sign} {expression_text(args[1], strength + 1)}"
+    if name == "pow":
+        return 8, f"{expression_text(args[0], _ATOM)}**{expression_text(args[1], 7)}"
+    if name == "neg":
+        return 7, f"-{expression_text(args[0], 7)}"
+    if name == "logical_not":
+        return 3, f"not {expression_text(args[0], 3)}"
+    if name == "where":
+        test, chosen = expression_text(args[0], 1), expression_text(args[1], 1)
+        return 0, f"{chosen} if {test} else {expression_text(args[2])}"
+    if name == "item":
+        return _ATOM, f"{expression_text(args[0], _ATOM)}[{expression_text(args[1])}]"
+    if name == "transpose":
+        return _ATOM, f"{expression_text(args[0], _ATOM)}.T"
+    parts = [expression_text(arg) for arg in args]
+    if name in REDUCTIONS:
+        options = zip(("dim", "over"), parts[1:], strict=True)
+        parts[1:] = [f"{key}={value}" for key, value in options if value != "None"]
+    title = "" if name == "tuple" else _WRITTEN.get(name, name)
+    return _ATOM, f"{title}({', '.join(parts)})"
+
+
+def equation_text(equation: Equation) -> str:
+    return f"{display_name(equation.target)} = {expression_text(equation.value)}"
+
+
+def block_lines(block: Block) -> list[str]:
+    """The equations of `block`, without its asserts."""
+    lines = []
+    for statement in block:
+        match statement:
+            case Equation():
+                lines.append(equation_text(statement))
+            case Choice():
+                lines += _choice_lines(statement)
+            case Repeat(index=index, count=count, body=body):
+                lines.append(
+                    f"for {display_name(index)} in range({expression_text(count)}):"
+                )
+                lines += _indented(block_lines(body))
+            case Check():
+                pass
+    return lines
+
+
+def _choice_lines(choice: Choice) -> list[str]:
+    then, otherwise = block_lines(choice.then), block_lines(choice.otherwise)
+    if not then and not otherwise:
+        return []
+    lines = [f"if {expression_text(choice.test)}:", *_indented(then)]
+    if (
+        otherwise
+        and len(choice.otherwise) == 1
+        and isinstance(choice.otherwise[0], Choice)
+    ):
+        return [*lines, f"el{otherwise[0]}", *otherwise[1:]]
+    return [*lines, "else:", *_indented(otherwise)] if otherwise else lines
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines or ["pass"]]

@@ -1,0 +1,268 @@
+"""From Python statements to equations, choices, loops and checks."""
+
+import ast
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+
+import sympy
+from sympy import Expr
+
+from optgen import limits
+from optgen.errors import SpecError
+from optgen.language.expressions import call, literal, split
+from optgen.language.program import Block, Check, Choice, Repeat
+from optgen.language.read_expressions import Argument, ExpressionReader, bind
+from optgen.language.scope import Budget, Outer, Scope
+from optgen.language.source import Source
+
+_REMEDIES: dict[type[ast.AST], str] = {
+    ast.While: "`while` has no fixed count; write `for _ in range(count):`",
+    ast.Return: "a spec returns nothing; assign the parameter its new value: `p = ...`",
+    ast.Raise: "write `assert condition` in place of `raise`",
+    ast.Import: "put imports at the top of the file",
+    ast.ImportFrom: "put imports at the top of the file",
+    ast.FunctionDef: "define a helper at the top of the file",
+}
+
+
+def _returns(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Return) for node in ast.walk(statement))
+
+
+class StatementReader(ExpressionReader):
+    """Reads the body of a spec, a patch, a method or a helper."""
+
+    def __init__(self, scope: Scope, budget: Budget) -> None:
+        super().__init__(scope, budget)
+        self.unpacked: dict[str, tuple[str, ...]] = {}
+        self._result: Expr | None = None
+
+    def body(self, statements: list[ast.stmt]) -> Block:
+        with self.nested() as block:
+            for statement in statements:
+                with self.located(statement):
+                    self._statement(statement)
+        return tuple(block)
+
+    def _statement(self, node: ast.stmt) -> None:
+        match node:
+            case (
+                ast.Pass() | ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None)
+            ):
+                pass
+            case ast.Assign(targets=targets, value=source):
+                value = self.value(source)
+                if len(targets) > 1:
+                    value = self.hold(value, node)
+                for target in targets:
+                    self._assign(target, value, source)
+            case ast.AnnAssign(target=target, value=ast.expr() as source):
+                self._assign(target, self.value(source), source)
+            case ast.AugAssign(target=target, op=op, value=source):
+                value = call(self.operator(op), self.value(target), self.value(source))
+                self._assign(target, value, source)
+            case ast.If():
+                self._choice(node, self.body, [])
+            case ast.For(orelse=[]):
+                self._loop(node)
+            case ast.Assert(test=test, msg=message):
+                self.budget.spend(statements=1)
+                position = self.scope.source.position(test)
+                self.block.append(
+                    Check(self.value(test), self._message(message), position)
+                )
+            case ast.Expr(value=source):
+                self.value(source)
+                raise SpecError("this value is not used; write `name = ...`")
+            case _:
+                default = "this statement is not in the spec language"
+                raise SpecError(_REMEDIES.get(type(node), default))
+
+    def _assign(self, target: ast.expr, value: Expr, source: ast.expr) -> None:
+        if isinstance(target, ast.Name):
+            self.hold(value, source, self.scope.define(target.id))
+            return
+        if not isinstance(target, ast.Tuple | ast.List):
+            message = "only a name can be assigned; to choose elements write `a if test else b`"
+            raise self.scope.source.error(target, message)
+        count = len(target.elts)
+        kind, items = split(value)
+        if kind == "tuple":
+            if len(items) != count:
+                raise SpecError(f"{len(items)} values cannot be given to {count} names")
+            # Held first, so that `a, b = b, a` swaps.
+            changed = {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
+            symbols = {
+                self.scope.bound.get(n) or sympy.Symbol(self.scope.prefix + n)
+                for n in changed
+            }
+            parts = [
+                self.hold(i, source) if i.free_symbols & symbols else i for i in items
+            ]
+        else:
+            if kind == "symbol":
+                self.unpacked.setdefault(items[0], tuple(map(ast.unparse, target.elts)))
+            whole = (
+                value if kind == "shape" else self._unchanging(value, target, source)
+            )
+            parts = [
+                call("item", whole, literal(i), literal(count)) for i in range(count)
+            ]
+        for element, part in zip(target.elts, parts, strict=True):
+            self._assign(element, part, source)
+
+    def _unchanging(self, value: Expr, target: ast.expr, source: ast.expr) -> Expr:
+        names = {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
+        plain = isinstance(source, ast.Name) and source.id not in names
+        return value if plain else self.hold(value, source)
+
+    def _choice(
+        self,
+        node: ast.If,
+        read: Callable[[list[ast.stmt]], Block],
+        rest: list[ast.stmt],
+    ) -> None:
+        self.budget.spend(statements=1)
+        scope, test = self.scope, self.value(node.test)
+        before = set(scope.defined)
+        then = read(node.body + rest)
+        after_then, scope.defined = scope.defined, before
+        otherwise = read(node.orelse + rest)
+        for name in after_then ^ scope.defined:
+            scope.partly_defined[name] = (
+                f"is set in only one branch of the `if` on line {node.lineno}; set it "
+                "in the other too, or before the `if`"
+            )
+        scope.defined &= after_then
+        self.block.append(
+            Choice(test, then, otherwise, scope.source.position(node.test))
+        )
+
+    def _loop(self, node: ast.For) -> None:
+        rounds = self._rounds(node.iter)
+        if isinstance(rounds, list):
+            for value in rounds:
+                self.budget.spend(terms=1)
+                if ast.unparse(node.target) != "_":
+                    self._assign(node.target, value, node.iter)
+                self.block.extend(self.body(node.body))
+            return
+        if not isinstance(node.target, ast.Name):
+            raise SpecError("a loop over `range` takes one name")
+        scope, before = self.scope, set(self.scope.defined)
+        index = scope.define(node.target.id)
+        body = self.body(node.body)
+        for name in scope.defined - before:
+            scope.partly_defined[name] = (
+                f"is set only in the loop on line {node.lineno}, which may not run; "
+                "set it before the loop"
+            )
+        scope.defined = before
+        self.block.append(Repeat(index, rounds, body, scope.source.position(node.iter)))
+
+    def _rounds(self, node: ast.expr) -> list[Expr] | Expr:
+        """The values of a constant loop, or the count of another."""
+        with self.located(node):
+            if isinstance(node, ast.Call) and self.meaning(node.func) == Outer(range):
+                bounds = [self.value(arg) for arg in node.args]
+                if len(bounds) == 1 and bounds[0].free_symbols:
+                    return bounds[0]
+                values = [
+                    bound.evalf() if bound.is_number else bound for bound in bounds
+                ]
+                whole = all(v.is_Number and float(v).is_integer() for v in values)
+                if not whole or not 1 <= len(values) <= 3 or values[2:] == [0]:
+                    raise SpecError(
+                        "`range` takes whole constants, or one hyperparameter"
+                    )
+                rounds = list(range(*map(int, values))[: limits.UNROLLED + 1])
+            else:
+                kind, items = split(self.value(node))
+                if kind != "tuple":
+                    raise SpecError(
+                        "a loop runs over `range(count)` or a constant tuple"
+                    )
+                rounds = [self.hold(i, node) if i.free_symbols else i for i in items]
+            if len(rounds) > limits.UNROLLED:
+                raise SpecError(
+                    f"a constant loop is unrolled, and the limit is {limits.UNROLLED} "
+                    "rounds; make the count a hyperparameter"
+                )
+            return [literal(value) for value in rounds]
+
+    def _message(self, node: ast.expr | None) -> tuple[str | Expr, ...]:
+        if node is None:
+            return ()
+        parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+        values = [
+            self.value(p.value if isinstance(p, ast.FormattedValue) else p)
+            for p in parts
+        ]
+        return tuple(split(v)[1][0] if split(v)[0] == "text" else v for v in values)
+
+    def inline(
+        self, function: FunctionType, args: list[Argument], named: dict[str, Argument]
+    ) -> Expr:
+        name = function.__name__
+        if function in self.scope.callers:
+            raise SpecError(f"`{name}` calls itself; write a `for` loop in its place")
+        source = Source.of(function)
+        tree = source.tree
+        if tree.args.vararg or tree.args.kwarg:
+            raise source.error(tree, "a helper cannot take `*args` or `**kwargs`")
+        given = bind(function, args, named)
+        scope = Scope(source, tree, self.budget.prefix(name.strip("<>")))
+        scope.callers = (*self.scope.callers, function)
+        helper = StatementReader(scope, self.budget)
+        for argument, declared in inspect.signature(function).parameters.items():
+            meaning = given.get(argument, Outer(declared.default))
+            if argument in scope.assigned or _is_compound(meaning):
+                helper.hold(self.as_value(meaning), tree, scope.define(argument))
+            else:
+                scope.bound[argument] = meaning
+        if isinstance(tree, ast.Lambda):
+            body: list[ast.stmt] = [ast.copy_location(ast.Return(tree.body), tree.body)]
+        else:
+            body = tree.body
+        self.block.extend([*helper.block, *helper._until_return(body)])
+        return helper._result
+
+    def _until_return(self, statements: list[ast.stmt]) -> Block:
+        """A helper's body. What follows an early `return` moves into the other branch."""
+        with self.nested() as block:
+            for index, node in enumerate(statements):
+                with self.located(node):
+                    if isinstance(node, ast.Return) and node.value is not None:
+                        self._return(self.value(node.value), node.value)
+                        break
+                    if isinstance(node, ast.If) and _returns(node):
+                        self._choice(node, self._until_return, statements[index + 1 :])
+                        break
+                    if _returns(node):
+                        raise SpecError("a helper returns a value, outside any loop")
+                    self._statement(node)
+            else:
+                message = "this helper must return a value on every path"
+                raise self.scope.source.error(self.scope.tree, message)
+        return tuple(block)
+
+    def _return(self, value: Expr, node: ast.expr) -> None:
+        kind, items = split(value)
+        name = self.scope.prefix + "return"
+        if kind == "tuple":
+            parts = [
+                self.hold(item, node, f"{name}#{i}") for i, item in enumerate(items)
+            ]
+            result = call("tuple", *parts)
+        else:
+            result = self.hold(value, node, name)
+        if self._result not in (None, result):
+            raise SpecError("every `return` of a helper must give as many values")
+        self._result = result
+
+
+def _is_compound(meaning: Argument) -> bool:
+    return not isinstance(meaning, Outer) and bool(
+        meaning.args and meaning.free_symbols
+    )

@@ -1,0 +1,277 @@
+"""Reads a whole spec: its function, its patches and its methods."""
+
+import ast
+import dataclasses
+import inspect
+import keyword
+
+import sympy
+
+from optgen import limits
+from optgen.errors import SpecError, suggestion
+from optgen.language.declarations import TORCH_KEYWORDS, Definition, Patch, Shared
+from optgen.language.program import (
+    REQUIRED,
+    Block,
+    Check,
+    Choice,
+    Equation,
+    Hyperparameter,
+    Method,
+    Program,
+    Repeat,
+    Statement,
+    Stored,
+    assigned,
+    read,
+)
+from optgen.language.read_signature import Signature, plain_constant
+from optgen.language.read_statements import StatementReader
+from optgen.language.scope import Budget, Scope
+from optgen.language.source import Source
+
+
+def read_spec(definition: Definition) -> Program:
+    """The equations of `definition`, or a `SpecError` that points at its mistake."""
+    with limits.deep_recursion():
+        return _SpecReader(definition).program()
+
+
+def _docstring(source: Source) -> str:
+    return inspect.cleandoc(source.function.__doc__ or "")
+
+
+class _SpecReader:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.budget = Budget()
+        self.stored: list[Stored] = []
+        self.hyperparameters: dict[str, Hyperparameter] = {}
+        self.signature = Signature(definition.source)
+        self.position = definition.source.position(self.signature.tree)
+        plain = self.signature.plain
+        if len(plain) != 3:
+            raise definition.source.error(
+                plain[3] if len(plain) > 3 else self.signature.tree,
+                "a spec starts with three arguments: the parameter, its gradient and the "
+                'step count. States follow as `m=State("key")`, hyperparameters after a `*`',
+            )
+        self.leading = [arg.arg for arg in plain]
+        self.body: list[Statement] = []
+        self.patched_in: set[int] = set()
+
+    def program(self) -> Program:
+        definition, conventions = self.definition, self.definition.conventions
+        self.body = list(self._function(self.signature, prefix=""))
+        for patch in definition.patches:
+            self._patch(patch)
+        methods = tuple(self._method(Source.of(f)) for f in conventions.methods)
+        self._check_use(methods)
+        self._check_conventions()
+        docs = [_docstring(definition.source)] + [
+            f"With `{patch.name}`: {_docstring(patch.source)} {patch.paper}".strip(": ")
+            for patch in definition.patches
+        ]
+        if definition.patches:
+            conventions = dataclasses.replace(conventions, follows="")
+        return Program(
+            definition.name,
+            "\n\n".join(filter(None, docs)),
+            self.leading[0],
+            self.leading[1],
+            self.leading[2],
+            tuple(self.stored),
+            tuple(self.hyperparameters.values()),
+            tuple(self.body),
+            methods,
+            conventions,
+            self.position,
+        )
+
+    def _names(self) -> list[str]:
+        own = [name for name in assigned(tuple(self.body)) if "." not in name]
+        stored = [state.name for state in self.stored]
+        return list(
+            dict.fromkeys([*self.leading, *stored, *self.hyperparameters, *own])
+        )
+
+    def _listing(self) -> str:
+        return f"{self.definition.source.function.__name__} has: {', '.join(self._names())}"
+
+    def _function(self, signature: Signature, prefix: str) -> Block:
+        """Adds a function's states and hyperparameters, and reads its body."""
+        source = signature.source
+        taken = self._names() if prefix else []
+        for arg in signature.plain if prefix else []:
+            if arg.arg not in taken:
+                near = suggestion(arg.arg, taken) or "."
+                raise source.error(
+                    arg, f"the base has no `{arg.arg}`{near} {self._listing()}"
+                )
+        hyperparameters = signature.hyperparameters()
+        for arg in [a for a, _, _ in signature.stored] + [
+            a for a, _ in hyperparameters
+        ]:
+            if arg.arg in taken:
+                raise source.error(
+                    arg,
+                    f"`{arg.arg}` clashes with a name of the base; rename it, or take it as a positional argument. {self._listing()}",
+                )
+        self.hyperparameters |= {h.name: h for _, h in hyperparameters}
+        for state in signature.states(
+            [*self.leading[:2], *self.hyperparameters], self.budget
+        ):
+            self._add_state(state)
+        scope = Scope(source, signature.tree, prefix)
+        for name in inspect.signature(source.function).parameters:
+            scope.bound[name] = sympy.Symbol(name)
+        reader = StatementReader(scope, self.budget)
+        block = reader.body(signature.tree.body)
+        for name, parts in reader.unpacked.items():
+            if name in self.hyperparameters and all(map(str.isidentifier, parts)):
+                self.hyperparameters[name] = dataclasses.replace(
+                    self.hyperparameters[name], parts=parts
+                )
+        return block
+
+    def _add_state(self, state: Stored) -> None:
+        shared = isinstance(state.declared, Shared)
+        keys = [s.key for s in self.stored if isinstance(s.declared, Shared) == shared]
+        if shared:
+            keys += ["params", *self.hyperparameters, *TORCH_KEYWORDS]
+        else:
+            keys += ["step", "compensation", *(f"{key}.scale" for key in keys)]
+        if state.key in keys:
+            message = f"the key {state.key!r} is taken; these are: {', '.join(keys)}"
+            raise SpecError(message, state.position)
+        self.stored.append(state)
+
+    def _patch(self, patch: Patch) -> None:
+        signature = Signature(patch.source)
+        decorator = next(iter(signature.tree.decorator_list), signature.tree)
+        base = self.definition.source.function.__name__
+        for name in (patch.after, *patch.replaces):
+            if reason := self.definition.conventions.unpatchable.get(name):
+                message = f"`{patch.name}` does not fit {base}: {reason}"
+                raise patch.source.error(decorator, message)
+        place = self._place(patch, decorator)
+        known = self._known_after(self.body[:place])
+        block = self._function(signature, self.budget.prefix(patch.name))
+        for arg in signature.plain:
+            if arg.arg not in known:
+                message = f"{base} has not set `{arg.arg}` on every path by the time that it sets `{patch.after}`"
+                raise patch.source.error(arg, message)
+        for name in patch.replaces:
+            if name not in self.hyperparameters:
+                message = f"`{patch.name}` replaces `{name}`, which the base lacks. {self._listing()}"
+                raise patch.source.error(decorator, message)
+            self.body = [self._without(name, statement) for statement in self.body]
+        self.body[place:place] = block
+        self.patched_in.update(map(id, block))
+
+    def _place(self, patch: Patch, decorator: ast.AST) -> int:
+        """Where a patch goes: after its anchor, and after earlier patches there."""
+        setting = [i for i, s in enumerate(self.body) if patch.after in assigned((s,))]
+        if patch.after == self.leading[1]:
+            setting = [-1]
+        if not setting or patch.after not in self._known_after(self.body):
+            message = f"`{patch.name}` goes after `{patch.after}`, which the base does not set. {self._listing()}"
+            raise patch.source.error(decorator, message)
+        place = setting[-1] + 1
+        while place < len(self.body) and id(self.body[place]) in self.patched_in:
+            place += 1
+        return place
+
+    def _known_after(self, block: list[Statement] | Block) -> set[str]:
+        known = {*self.leading, *self.hyperparameters, *(s.name for s in self.stored)}
+        for statement in block:
+            if isinstance(statement, Equation):
+                known.add(statement.target)
+            elif isinstance(statement, Choice):
+                known |= self._known_after(statement.then) & self._known_after(
+                    statement.otherwise
+                )
+        return known
+
+    def _without(self, name: str, statement: Statement) -> Statement:
+        """A statement of the base, with 0 in place of the hyperparameter `name`."""
+        if id(statement) in self.patched_in or isinstance(statement, Check):
+            return statement
+
+        def zeroed(expr: sympy.Expr) -> sympy.Expr:
+            with sympy.evaluate(False):
+                return expr.xreplace({sympy.Symbol(name): sympy.S.Zero})
+
+        def block(inner: Block) -> Block:
+            return tuple(self._without(name, s) for s in inner)
+
+        if isinstance(statement, Equation):
+            return dataclasses.replace(statement, value=zeroed(statement.value))
+        if isinstance(statement, Repeat):
+            return dataclasses.replace(statement, body=block(statement.body))
+        return dataclasses.replace(
+            statement,
+            test=zeroed(statement.test),
+            then=block(statement.then),
+            otherwise=block(statement.otherwise),
+        )
+
+    def _method(self, source: Source) -> Method:
+        signature = Signature(source)
+        tree = signature.tree
+        allowed = [
+            self.leading[0],
+            *(s.name for s in self.stored),
+            *self.hyperparameters,
+        ]
+        if tree.name.startswith("_") or tree.name in _OPTIMIZER_ATTRIBUTES:
+            raise source.error(
+                tree, f"every optimizer has `{tree.name}`; choose another name"
+            )
+        scope = Scope(source, tree, self.budget.prefix(tree.name))
+        for arg in [*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs]:
+            if arg.arg not in allowed:
+                raise source.error(
+                    arg, f"a method may take {', '.join(allowed)}, but not `{arg.arg}`"
+                )
+            scope.bound[arg.arg] = sympy.Symbol(arg.arg)
+        body = StatementReader(scope, self.budget).body(tree.body)
+        return Method(tree.name, _docstring(source), body)
+
+    def _check_use(self, methods: tuple[Method, ...]) -> None:
+        body, param = tuple(self.body), self.leading[0]
+        if param not in assigned(body):
+            message = (
+                f"the parameter is never updated; end with `{param} = {param} - ...`"
+            )
+            raise SpecError(message, self.position)
+        used = read(body) | set(assigned(body))
+        for state in self.stored:
+            if state.name not in used and not (state.is_mode and methods):
+                message = f"the state `{state.name}` is never used; use it or remove it"
+                raise SpecError(message, state.position)
+
+    def _check_conventions(self) -> None:
+        name, conventions = self.definition.name, self.definition.conventions
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise SpecError(f"{name!r} cannot be the name of a class", self.position)
+        words = conventions.keywords.split()
+        for word in words:
+            if (
+                word not in ("*", *TORCH_KEYWORDS, *self.hyperparameters)
+                or words.count(word) > 1
+            ):
+                message = f"`keywords` may name `*`, {', '.join(TORCH_KEYWORDS)} and hyperparameters, once each; not `{word}`"
+                raise SpecError(message, self.position)
+        for key, value in conventions.group_constants.items():
+            if not isinstance(key, str) or plain_constant(value) is REQUIRED:
+                raise SpecError(
+                    "`group_constants` maps strings to constants", self.position
+                )
+
+
+_OPTIMIZER_ATTRIBUTES = (
+    "step", "state", "defaults", "param_groups", "zero_grad", "state_dict", "inspect",
+    "load_state_dict", "add_param_group", "routes", "step_in_backward", "rule",
+    "implementation", "share_memory",
+)  # fmt: skip

@@ -1,0 +1,102 @@
+"""What the names of one function mean while it is read."""
+
+import ast
+import builtins
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+
+from optgen import limits
+from optgen.errors import SpecError, suggestion
+from optgen.language import vocabulary
+from optgen.language.expressions import SYMPY_FUNCTIONS
+from optgen.language.source import Source
+
+
+@dataclass(frozen=True)
+class Outer:
+    """A Python object from outside the equations: a constant, function or module."""
+
+    value: Any
+
+
+@dataclass
+class Budget:
+    """What is shared by all the functions of one spec: its size, and unique names."""
+
+    statements: int = 0
+    terms: int = 0
+    depth: int = 0
+    labels: Counter[str] = field(default_factory=Counter)
+
+    def spend(self, statements: int = 0, terms: int = 0) -> None:
+        self.statements += statements
+        self.terms += terms
+        if self.statements > limits.EQUATIONS or self.terms > limits.TERMS:
+            raise SpecError(
+                f"the spec is too large: the limit is {limits.EQUATIONS} statements "
+                f"and {limits.TERMS} terms, with helpers inlined and loops unrolled"
+            )
+
+    def prefix(self, label: str) -> str:
+        """A prefix that no name of the user's can have."""
+        self.labels[label] += 1
+        count = self.labels[label]
+        return f"{label}." if count == 1 else f"{label}#{count}."
+
+
+@dataclass
+class Scope:
+    source: Source
+    tree: ast.AST
+    prefix: str = ""
+    bound: dict[str, sympy.Expr | Outer] = field(default_factory=dict)
+    """Names that stand for something of the caller's, or of a patch's base."""
+    defined: set[str] = field(default_factory=set)
+    partly_defined: dict[str, str] = field(default_factory=dict)
+    """For each name that only some paths set, the remedy."""
+    callers: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.outer = self.source.outer_names()
+        self.assigned = {
+            node.id
+            for node in ast.walk(self.tree)
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        }
+
+    def define(self, name: str) -> str:
+        """The symbol that an assignment to `name` sets."""
+        self.defined.add(name)
+        meaning = self.bound.get(name)
+        return meaning.name if isinstance(meaning, sympy.Symbol) else self.prefix + name
+
+    def look_up(self, name: str) -> sympy.Expr | Outer:
+        if name in self.bound:
+            return self.bound[name]
+        if name in self.defined:
+            return sympy.Symbol(self.prefix + name)
+        if name in self.partly_defined:
+            raise SpecError(f"`{name}` {self.partly_defined[name]}")
+        if name in self.assigned:
+            raise SpecError(
+                f"`{name}` is read before it is set; to carry it from step to step, "
+                f'make it an argument: `{name}=State("{name}")`'
+            )
+        if name in self.outer:
+            return Outer(self.outer[name])
+        if hasattr(builtins, name):
+            return Outer(getattr(builtins, name))
+        raise SpecError(f"`{name}` is not defined{self._remedy(name)}")
+
+    def _remedy(self, name: str) -> str:
+        if name in vocabulary.__all__:
+            return f"; add `from optgen import {name}`"
+        if name in [function.__name__ for function in SYMPY_FUNCTIONS]:
+            return f"; add `from sympy import {name}`"
+        if name in ("torch", "math", "np", "numpy"):
+            return "; equations use SymPy's functions, as in `from sympy import sqrt`"
+        own = suggestion(name, [*self.bound, *self.defined])
+        return own or suggestion(name, self.outer)
