@@ -1,0 +1,1 @@
+"""The second stage: the intermediate representation and its passes."""

@@ -1,0 +1,317 @@
+"""A whole spec in IR: all that the back ends see."""
+
+import functools
+from dataclasses import dataclass
+
+from optgen import limits
+from optgen.errors import SpecError
+from optgen.ir import build
+from optgen.ir.dataflow import Flow
+from optgen.ir.guards import Guards, atoms
+from optgen.ir.lower import Lowering, Requirement
+from optgen.ir.nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    Kind,
+    Node,
+    Type,
+    everything,
+    make,
+    postorder,
+)
+from optgen.ir.simplify import simplify
+from optgen.ir.sparsity import untouched_rows_stay
+from optgen.ir.statements import Body, Branch, Let
+from optgen.language.declarations import Shared, State
+from optgen.language.program import Method, Program, Stored, assigned
+from optgen.operations import DECOMPOSITIONS, MATRIX_OPERATIONS
+
+SHAPE_FACTS = frozenset(["shape", "ndim", "numel"])
+STEP_FACTS = frozenset(["step", "first", "is_sparse", "mode", "grad_factor"])
+
+
+def leaves(node: Node) -> frozenset[str]:
+    """The kinds of input on which `node` depends."""
+    return frozenset(n.op for n in postorder([node]) if not n.args) - {"const"}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A state or a shared number. `exists` is a guard."""
+
+    stored: Stored
+    variable: Node
+    exists: Node
+    init: Node
+    sizes: Node | None
+
+    @property
+    def shared(self) -> bool:
+        return isinstance(self.stored.declared, Shared)
+
+
+@dataclass(frozen=True)
+class LoweredMethod:
+    method: Method
+    results: dict[Node, Node]
+    modes: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    program: Program
+    guards: Guards
+    param: Node
+    grad: Node
+    slots: tuple[Slot, ...]
+    body: Body
+    """The step as statements."""
+    flow: Flow
+    """The step as a graph."""
+    literal: Flow
+    """The graph before any pass, with every named value."""
+    requirements: tuple[Requirement, ...]
+    totals: tuple[tuple[str, str], ...]
+    """The operation and the scope of each reduction over parameters."""
+    methods: tuple[LoweredMethod, ...]
+    host_names: dict[Node, str]
+
+    @property
+    def tensor_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.variable.kind is Kind.PARAM]
+
+    @property
+    def small_slots(self) -> list[Slot]:
+        """The slots that a step takes and returns as values."""
+        return [
+            slot for slot in self.slots if Kind.HOST < slot.variable.kind < Kind.PARAM
+        ]
+
+    @functools.cached_property
+    def results(self) -> dict[Node, Node]:
+        stored = [
+            self.param,
+            *(s.variable for s in self.tensor_slots + self.small_slots),
+        ]
+        return {variable: self.flow.value(variable) for variable in stored}
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that a step, an allocation or a method may evaluate."""
+        roots = [*self.results.values(), *self.literal.totals]
+        for note in self.literal.notes:
+            roots += [note.value, note.active, note.path]
+        for slot in self.slots:
+            roots += [slot.exists, slot.init, slot.sizes or TRUE]
+        for method in self.methods:
+            roots += method.results.values()
+        return everything([*roots, *(self.literal.value(v) for v in self.results)])
+
+    @functools.cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset(node.op for node in self.nodes)
+
+    @property
+    def shaped(self) -> bool:
+        return any(n.kind is Kind.SHAPED for n in [*self.nodes, *self.results])
+
+    @property
+    def has_matrices(self) -> bool:
+        own_shapes = any(slot.sizes is not None for slot in self.slots)
+        return own_shapes or not self.ops.isdisjoint(MATRIX_OPERATIONS)
+
+    @property
+    def decomposes(self) -> bool:
+        return not self.ops.isdisjoint(DECOMPOSITIONS)
+
+    @functools.cached_property
+    def _deciding(self) -> frozenset[Node]:
+        return frozenset(atom for slot in self.slots for atom in atoms(slot.exists))
+
+    def is_switch(self, atom: Node) -> bool:
+        """Whether kernels are specialised on `atom`. No schedule or step changes one."""
+        if atom in self._deciding or atom.op in ("equals", "mode"):
+            return True
+        if atom.op == "truth":
+            return bool(atom.args[0].attr[1] != "NoneType")
+        return (
+            atom.type is Type.BOOL
+            and atom.kind is Kind.HOST
+            and leaves(atom) == {"ndim"}
+        )
+
+    @functools.cached_property
+    def rows_suffice(self) -> Node:
+        """The guard under which a sparse gradient's own rows are all there is to step."""
+        sparse = self.program.conventions.sparse
+        if sparse == "also" and not self.totals:
+            return untouched_rows_stay(self.results, self.grad, self.guards)
+        return TRUE if sparse == "only" else FALSE
+
+
+def lower(program: Program) -> Algorithm:
+    """The IR of `program`, or a `SpecError` that points at its mistake."""
+    with limits.deep_recursion():
+        try:
+            return _lower(program)
+        except SpecError as error:
+            raise error.at(program.position) from None
+
+
+def _inputs(program: Program) -> dict[str, Node]:
+    inputs = {program.step: make("step")}
+    for name in (program.param, program.grad):
+        inputs[name] = make("var", attr=(name, 0), kind=Kind.PARAM)
+    for hyper in program.hyperparameters:
+        default = hyper.default
+        length = len(default) if isinstance(default, tuple) else None
+        inputs[hyper.name] = make(
+            "hyper", attr=(hyper.name, type(default).__name__, length), type=Type.RAW
+        )
+    for state in program.stored:
+        shape = state.declared.shape if isinstance(state.declared, State) else "scalar"
+        kind = (
+            Kind.PARAM
+            if shape is None
+            else Kind.SCALAR if shape == "scalar" else Kind.SHAPED
+        )
+        variable = make("var", attr=(state.name, 0), kind=kind)
+        inputs[state.name] = (
+            make("mode", attr=state.key, type=Type.BOOL) if state.is_mode else variable
+        )
+    return inputs
+
+
+def _lower(program: Program) -> Algorithm:
+    inputs, guards = _inputs(program), Guards()
+    param, grad = inputs[program.param], inputs[program.grad]
+    lowering = Lowering(program, inputs, guards)
+    factor = make("grad_factor")
+    scale = Let(
+        grad,
+        build.elementwise("mul", factor, grad),
+        ("maximize, and a GradScaler's scale",),
+    )
+    lowering.body.append(Branch(build.elementwise("ne", factor, ONE), (scale,), ()))
+    lowering.run(program.body)
+    slots = tuple(_slot(state, lowering) for state in program.stored)
+    outputs = frozenset([param, *(slot.variable for slot in slots)])
+    body = simplify(tuple(lowering.body), outputs)
+    algorithm = Algorithm(
+        program,
+        guards,
+        param,
+        grad,
+        slots,
+        body,
+        Flow().run(body),
+        Flow().run(tuple(lowering.body)),
+        tuple(lowering.requirements),
+        tuple(lowering.totals),
+        tuple(_method(method, lowering) for method in program.methods),
+        lowering.host_names,
+    )
+    _validate(algorithm, lowering)
+    return algorithm
+
+
+def _slot(state: Stored, step: Lowering) -> Slot:
+    variable = step.inputs[state.name]
+    start = Lowering(step.program, step.inputs, step.guards)
+    try:
+        flow = Flow()
+        init = start.value(state.init)
+        init = init if state.is_mode else build.number(init)
+        sizes = None if state.sizes is None else start.value(state.sizes)
+        init = flow.run(tuple(start.body)).value(init)
+    except SpecError as error:
+        raise error.at(state.position) from None
+    if sizes is not None and (
+        sizes.op != "tuple" or sizes.kind > Kind.HOST or not sizes.args
+    ):
+        raise SpecError("`shape` must give a tuple of sizes", state.position)
+    if any(node.op in ("reduce", "total") for node in postorder([init])):
+        message = (
+            f"`init` cannot reduce; write `if first({state.name}):` in the equations"
+        )
+        raise SpecError(message, state.position)
+    shared = isinstance(state.declared, Shared)
+    if init.kind > variable.kind or shared and not leaves(init) <= {"hyper"}:
+        raise SpecError(
+            f"`{state.name}` cannot start from a value of this shape", state.position
+        )
+    exists = step.guards.possible(
+        step.uses[state.name], lambda atom: leaves(atom).isdisjoint(STEP_FACTS)
+    )
+    return Slot(state, variable, TRUE if shared else exists, init, sizes)
+
+
+def _method(method: Method, step: Lowering) -> LoweredMethod:
+    lowering = Lowering(step.program, step.inputs, step.guards)
+    lowering.run(method.body)
+    flow = Flow().run(tuple(lowering.body))
+    results, modes = {}, {}
+    for name in assigned(method.body):
+        before, after = step.inputs.get(name), lowering.env.get(name)
+        if before is None or after is None or before.op == "hyper":
+            continue
+        if before.op == "mode" and after.op == "const":
+            modes[before.attr] = after.attr
+        elif before.kind is Kind.PARAM:
+            results[before] = flow.value(before)
+        else:
+            message = f"a method may set a mode to a constant, and tensors shaped like the parameter; not `{name}` like this"
+            raise SpecError(message, lowering.position)
+    crossing = any(
+        n.op in ("reduce", "total") or n.kind is Kind.SHAPED
+        for n in postorder(results.values())
+    )
+    if crossing or lowering.requirements:
+        raise SpecError("a method holds elementwise equations only", lowering.position)
+    return LoweredMethod(method, results, modes)
+
+
+def _validate(algorithm: Algorithm, lowering: Lowering) -> None:
+    program = algorithm.program
+    for requirement in algorithm.requirements:
+        if leaves(requirement.test) & {"step", "first"}:
+            raise SpecError(
+                "an assert cannot depend on the step count", requirement.position
+            )
+    if algorithm.ops & {"option", "is_tensor"}:
+        raise SpecError(
+            "`option` and `is_tensor` are for asserts, and cannot change the equations"
+        )
+    if lowering.forward_dims and algorithm.has_matrices:
+        message = "beside matrix operations, count this dimension from the end: -1, -2"
+        raise SpecError(message, lowering.forward_dims[0])
+    if program.conventions.sparse == "only" and algorithm.shaped:
+        raise SpecError(
+            f"{program.name} sees only the rows that a gradient touches, so it can "
+            "have no reduction along a dimension and no matrix operation"
+        )
+    for slot in algorithm.slots:
+        name, position = slot.stored.name, slot.stored.position
+        if slot.stored.is_mode and lowering.env[name] is not slot.variable:
+            raise SpecError(f"only a method may set the mode `{name}`", position)
+        if slot.shared and not slot.stored.is_mode:
+            shared = {s.variable for s in algorithm.slots if s.shared}
+            sources = postorder(
+                [algorithm.results[slot.variable]],
+                lambda n: () if n.op == "total" else n.args,
+            )
+            for node in sources:
+                per_group = (
+                    node.op == "total" and algorithm.totals[node.attr][1] == "group"
+                )
+                own = (
+                    node.op in SHAPE_FACTS | {"step", "first", "var", "machine_eps"}
+                    and node not in shared
+                )
+                if per_group or own:
+                    message = (
+                        f"`{name}` is shared, so it may depend only on hyperparameters, shared "
+                        'numbers and reductions with `over="optimizer"`'
+                    )
+                    raise SpecError(message, position)

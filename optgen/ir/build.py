@@ -1,0 +1,187 @@
+"""Constructors that give nodes their kinds and types, and fold constants."""
+
+import operator
+
+from optgen.errors import SpecError
+from optgen.ir.nodes import FALSE, ONE, TRUE, ZERO, Kind, Node, Type, const, make
+from optgen.operations import COMPARISONS, LOGIC
+
+_FOLDED = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)
+}
+_FOLDED["div"] = operator.truediv
+
+
+def number(node: Node) -> Node:
+    if node.type is Type.NUMBER:
+        return node
+    if node.type is Type.BOOL:
+        return where(node, ONE, ZERO)
+    default = (
+        node.attr[1] if node.op == "hyper" else node.attr if node.op == "const" else 0
+    )
+    if node.kind > Kind.HOST or node.op in ("tuple", "shape") or default == "tuple":
+        raise SpecError("a tuple stands where a number should; unpack it: `a, b = ...`")
+    if node.op == "const" or default == "str":
+        raise SpecError("a string or None stands where a number should")
+    return make("number", node)
+
+
+def truth(node: Node) -> Node:
+    if node.type is Type.BOOL:
+        return node
+    if node.op == "const":
+        return const(bool(node.attr))
+    if node.op == "hyper" and node.attr[1] in ("bool", "str", "NoneType"):
+        return make("truth", node, type=Type.BOOL)
+    return elementwise("ne", node, ZERO)
+
+
+def convert(node: Node, kind: Kind) -> Node:
+    """`node` as a value of a tensor `kind`. Scalars of either kind mix as they are."""
+    if node.kind is kind or kind <= Kind.SCALAR:
+        return node
+    if node.type is Type.BOOL:
+        return truth(convert(number(node), kind))
+    if kind is Kind.PARAM:
+        return make("spread", number(node), kind=kind)
+    return make("whole" if node.kind is Kind.PARAM else "lift", number(node), kind=kind)
+
+
+def merged_kind(a: Node, b: Node) -> Kind:
+    """The kind of a value that is `a` or `b`, whole, by a hoisted condition."""
+    return Kind.SHAPED if Kind.SHAPED in (a.kind, b.kind) else max(a.kind, b.kind)
+
+
+def same_type(a: Node, b: Node) -> tuple[Node, Node]:
+    raw = Type.RAW in (a.type, b.type) and max(a.kind, b.kind) is Kind.HOST
+    return (a, b) if raw or a.type is b.type is Type.BOOL else (number(a), number(b))
+
+
+def _aligned(args: tuple[Node, ...]) -> list[Node]:
+    spread = any(arg.kind is Kind.PARAM for arg in args)
+    return [
+        convert(a, Kind.PARAM) if spread and a.kind is Kind.SHAPED else a for a in args
+    ]
+
+
+def where(test: Node, a: Node, b: Node) -> Node:
+    test = truth(test)
+    if test.kind > Kind.HOST and Type.RAW in (a.type, b.type):
+        a, b = number(a), number(b)
+    if test.op == "const":
+        return a if test.attr else b
+    a, b = same_type(a, b)
+    if a is b and a.kind >= test.kind:
+        return a
+    if a.type is b.type is Type.BOOL and max(test.kind, a.kind, b.kind) > Kind.HOST:
+        other = elementwise("logical_and", elementwise("logical_not", test), b)
+        return elementwise("logical_or", elementwise("logical_and", test, a), other)
+    return make(
+        "where", *_aligned((test, a, b)), type=a.type if a.type is b.type else Type.RAW
+    )
+
+
+def elementwise(op: str, *args: Node) -> Node:
+    if op in LOGIC:
+        return _logic(op, tuple(map(truth, args)))
+    if op in ("eq", "ne") and any(a.op == "const" and a.type is Type.RAW for a in args):
+        same = _is_constant(
+            *sorted(args, key=lambda a: a.op == "const" and a.type is Type.RAW)
+        )
+        return same if op == "eq" else _logic("logical_not", (same,))
+    args = tuple(map(number, args))
+    if (
+        op in _FOLDED
+        and all(a.op == "const" for a in args)
+        and (op != "div" or args[1].attr)
+    ):
+        return const(_FOLDED[op](*(a.attr for a in args)))
+    if op == "pow" and args[1].op == "const":
+        if args[1].attr in (0.5, 2):
+            return elementwise("sqrt" if args[1].attr == 0.5 else "square", args[0])
+        if args[1] is ONE:
+            return args[0]
+    if op == "mul" and ONE in args:
+        return args[args[0] is ONE]
+    if op == "div" and args[1] is ONE:
+        return args[0]
+    if op == "neg" and args[0].op == "neg":
+        return args[0].args[0]
+    return make(
+        op, *_aligned(args), type=Type.BOOL if op in COMPARISONS else Type.NUMBER
+    )
+
+
+def _is_constant(value: Node, constant: Node) -> Node:
+    if value.op == "const" or value.type is not Type.RAW or value.op == "tuple":
+        return const(value is constant)
+    return make("equals", value, attr=constant.attr, type=Type.BOOL)
+
+
+def _logic(op: str, args: tuple[Node, ...]) -> Node:
+    if op == "logical_not":
+        (value,) = args
+        if value.op == "const":
+            return const(not value.attr)
+        if value.op == "logical_not":
+            return value.args[0]
+        if value.op in ("eq", "ne"):
+            return make("ne" if value.op == "eq" else "eq", *value.args, type=Type.BOOL)
+    else:
+        neutral, absorbing = (TRUE, FALSE) if op == "logical_and" else (FALSE, TRUE)
+        if neutral in args:
+            return args[args[0] is neutral]
+        if absorbing in args and all(a.kind is Kind.HOST for a in args):
+            return absorbing
+    return make(op, *_aligned(args), type=Type.BOOL)
+
+
+def item(whole: Node, index: Node, count: int | None) -> Node:
+    """`whole[index]`; `count` is the number of names where it is being unpacked."""
+    index = number(index)
+    default = whole.attr[1] if whole.op == "hyper" else "tuple"
+    if (
+        whole.type is not Type.RAW
+        or whole.op == "const"
+        or default not in ("tuple", "NoneType", "type")
+    ):
+        raise SpecError("only a tuple can be indexed or unpacked")
+    if index.kind > Kind.HOST:
+        raise SpecError("an index must be known before the step; use a constant loop")
+    length = (
+        len(whole.args)
+        if whole.op == "tuple"
+        else whole.attr[2] if whole.op == "hyper" else None
+    )
+    if length is not None and count not in (None, length):
+        raise SpecError(f"{length} values cannot be given to {count} names")
+    if index.op == "const" and not index.attr.is_integer():
+        raise SpecError("an index must be a whole number")
+    if length is not None and index.op == "const":
+        if not -length <= index.attr < length:
+            raise SpecError(
+                f"this tuple has {length} values, so no [{int(index.attr)}]"
+            )
+        if whole.op == "tuple":
+            return whole.args[int(index.attr)]
+    if whole.op == "shape":
+        return make("size", whole, index)
+    if whole.kind > Kind.HOST:
+        raise SpecError("index a tuple of tensors with a constant")
+    return make("item", whole, index, type=Type.RAW)
+
+
+def reduction(op: str, value: Node, dim: int | str | None) -> Node:
+    """The sum, mean, norm, amax or amin of one parameter's `value`."""
+    value = number(value)
+    if value.kind <= Kind.SCALAR:
+        return elementwise("abs", value) if op == "norm" else value
+    if op == "amin":
+        return elementwise("neg", reduction("amax", elementwise("neg", value), dim))
+    return make(
+        "reduce",
+        value,
+        attr=(op, dim),
+        kind=Kind.SCALAR if dim is None else Kind.SHAPED,
+    )

@@ -1,0 +1,95 @@
+"""Named rewrites into torch's compound operations. The tests have SymPy prove each.
+
+lerp(a, b, w)        a + w (b - a)
+add_scaled(a, b, s)  a + s b
+addcmul(a, b, c, s)  a + s b c
+addcdiv(a, b, c, s)  a + s b / c
+addmm(a, b, c, r, s) r a + s (b @ c)
+"""
+
+from collections.abc import Callable, Iterator
+
+from optgen.ir.build import elementwise
+from optgen.ir.nodes import ONE, Kind, Node, make
+
+
+def _scaled(node: Node) -> tuple[Node, Node]:
+    """`node` as a hoisted scalar and what it multiplies."""
+    if node.op == "mul" and node.args[0].kind is Kind.HOST:
+        return node.args[0], node.args[1]
+    return ONE, node
+
+
+def _sums(node: Node, kind: Kind) -> Iterator[tuple[Node, Node, Node]]:
+    """Each way to see `node` as `a + s * b`, with `a` and `b` of the given kind."""
+    if node.op in ("add", "sub") and all(arg.kind is kind for arg in node.args):
+        left, right = node.args
+        scale, term = _scaled(right)
+        yield left, elementwise("neg", scale) if node.op == "sub" else scale, term
+        if node.op == "add":
+            yield right, *_scaled(left)
+
+
+def _all_tensors(node: Node) -> bool:
+    return all(arg.kind is Kind.PARAM for arg in node.args)
+
+
+def lerp(node: Node) -> Node | None:
+    for base, weight, end in _sums(node, Kind.PARAM):
+        if (
+            end.op == "sub"
+            and end.args[1] is base
+            and _all_tensors(end)
+            and weight is not ONE
+        ):
+            return make("lerp", base, end.args[0], weight)
+        keep, start = _scaled(base)
+        blends = weight is elementwise("sub", ONE, keep) and keep is not ONE
+        if blends and end.op not in ("mul", "square", "div"):
+            return make("lerp", start, end, weight)
+    return None
+
+
+def addcmul(node: Node) -> Node | None:
+    for base, scale, term in _sums(node, Kind.PARAM):
+        if term.op == "square" or term.op == "mul" and _all_tensors(term):
+            first, second = term.args[0], term.args[-1]
+            if term.op == "mul" or first.op == "var":
+                return make("addcmul", base, first, second, scale)
+    return None
+
+
+def addcdiv(node: Node) -> Node | None:
+    for base, scale, term in _sums(node, Kind.PARAM):
+        if term.op == "div" and _all_tensors(term):
+            return make("addcdiv", base, *term.args, scale)
+    return None
+
+
+def add_scaled(node: Node) -> Node | None:
+    for base, scale, term in _sums(node, Kind.PARAM):
+        if term not in node.args:
+            return make("add_scaled", base, term, scale)
+    return None
+
+
+def addmm(node: Node) -> Node | None:
+    for base, scale, term in _sums(node, Kind.SHAPED):
+        if term.op == "matmul":
+            keep, start = _scaled(base)
+            return make("addmm", start, *term.args, keep, scale)
+    return None
+
+
+REWRITES: tuple[Callable[[Node], Node | None], ...] = (
+    lerp,
+    addcmul,
+    addcdiv,
+    add_scaled,
+    addmm,
+)
+
+
+def rewritten(node: Node) -> Node:
+    """`node` by the first rewrite that fits its top, or as it is."""
+    return next(filter(None, (rewrite(node) for rewrite in REWRITES)), node)

@@ -1,0 +1,225 @@
+"""Cuts a step into stages: the fewest passes over the parameter's elements.
+
+A stage is one elementwise kernel. Its outputs are summands of reductions, or tensors
+for torch's matrix operations; what is left, the glue, runs in torch between stages.
+Stages recompute what they share, and only the last one writes, so every value is
+rounded once and nothing of the parameter's size is kept between passes.
+"""
+
+from dataclasses import dataclass
+
+from optgen.ir.algorithm import Algorithm
+from optgen.ir.guards import atoms, condition
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder, tensor_args
+from optgen.operations import OPERATIONS
+
+SEE_THROUGH = ("spread", "whole", "lift")
+
+
+@dataclass(frozen=True)
+class Output:
+    """`action` is "store" (`where` is an operand), "keep", or a reduction along `where`."""
+
+    node: Node
+    value: Node
+    action: str
+    where: int | str | None
+    wanted: Node
+    """A condition on switches."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    outputs: tuple[Output, ...]
+    needed: Node
+    """The condition under which the stage runs at all."""
+    nodes: tuple[Node, ...]
+    """What the kernel computes, operands first."""
+    reads: tuple[int, ...]
+    """Indices into `Schedule.operands`."""
+    inputs: dict[Node, Node]
+    """Tensors from the glue, each with the condition under which it is read."""
+    scalars: tuple[Node, ...]
+    switches: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    operands: dict[Node, Node]
+    """The parameter, the gradient and the states like them, and when each exists."""
+    order: tuple[Stage | Node, ...]
+    """Stages and glue, in the order in which they run."""
+    need: dict[Node, Node]
+    switches: tuple[Node, ...]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [entry for entry in self.order if isinstance(entry, Stage)]
+
+
+def from_kernel(node: Node) -> bool:
+    return node.op in ("reduce", "whole") and node.args[0].kind is Kind.PARAM
+
+
+_Wish = tuple[Node, Node, str, int | str | None, Node]
+"""An `Output` that still has a guard in place of `wanted`."""
+
+
+def schedule(algorithm: Algorithm) -> Schedule:
+    return _Scheduler(algorithm).schedule()
+
+
+class _Scheduler:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.algorithm, self.guards = algorithm, algorithm.guards
+        self.exists = {algorithm.param: TRUE, algorithm.grad: TRUE}
+        self.exists |= {slot.variable: slot.exists for slot in algorithm.tensor_slots}
+        results = algorithm.results
+        self.stores = {v: results[v] for v in self.exists if results.get(v, v) is not v}
+        self.small = [results[slot.variable] for slot in algorithm.small_slots]
+        self.totals = algorithm.flow.totals
+        self.need = self.guards.needs(
+            [(value, self.exists[variable]) for variable, value in self.stores.items()]
+            + [(results[slot.variable], slot.exists) for slot in algorithm.small_slots]
+            + [(total, self.guards.of(total.args[1])) for total in self.totals]
+        )
+        self.glue: set[Node] = set()
+        self._find_glue()
+
+    def _inlines(self, node: Node) -> bool:
+        """Whether a kernel computes `node` itself, rather than take it from the glue."""
+        if node.kind is Kind.SHAPED:
+            return (
+                node.op in SEE_THROUGH
+                or node.op in OPERATIONS
+                and node not in self.glue
+            )
+        return node.kind is Kind.PARAM
+
+    def _kernel_args(self, node: Node) -> list[Node]:
+        return tensor_args(node) if self._inlines(node) else []
+
+    def _find_glue(self) -> None:
+        pending = [(node, False) for node in self.small + self.totals]
+        pending += [(node, True) for node in self.stores.values()]
+        seen = set()
+        while pending:
+            node, in_kernel = entry = pending.pop()
+            if entry in seen or node.kind is Kind.HOST:
+                continue
+            seen.add(entry)
+            cheap = node.kind is Kind.SHAPED and node.op in (*OPERATIONS, *SEE_THROUGH)
+            if not (in_kernel and (cheap or node.kind is Kind.PARAM)):
+                self.glue.add(node)
+                in_kernel = from_kernel(node)
+            pending += [(arg, in_kernel) for arg in tensor_args(node)]
+
+    def _taken(self, values: list[Node]) -> list[Node]:
+        """The glue that a kernel for `values` takes."""
+        nodes = postorder(values, self._kernel_args)
+        return [n for n in nodes if n.kind > Kind.HOST and not self._inlines(n)]
+
+    def schedule(self) -> Schedule:
+        waits: dict[Node, list[Node]] = {}
+
+        def waits_for(node: Node) -> list[Node]:
+            if node not in waits:
+                waits[node] = (
+                    self._taken([node.args[0]])
+                    if from_kernel(node)
+                    else tensor_args(node)
+                )
+                if (
+                    node.op == "total"
+                ):  # Every implementation meets the others in one order.
+                    waits[node] += self.totals[: self.totals.index(node)][-1:]
+            return waits[node]
+
+        roots = [*self.totals, *self._taken(list(self.stores.values())), *self.small]
+        glue = postorder([root for root in roots if root.kind > Kind.HOST], waits_for)
+        # As late as possible, so that a reduction shares a pass that is needed anyway.
+        lead = dict.fromkeys(glue, 0)
+        for node in reversed(glue):
+            for arg in waits[node]:
+                lead[arg] = max(lead[arg], lead[node] + from_kernel(node))
+        order: list[Stage | Node] = []
+        for level in range(max(lead.values(), default=0), -1, -1):
+            nodes = [node for node in glue if lead[node] == level]
+            if made := [self._output(node) for node in nodes if from_kernel(node)]:
+                order.append(self._stage(made))
+            order += [node for node in nodes if not from_kernel(node)]
+        operands = list(self.exists)
+        stores: list[_Wish] = [
+            (v, value, "store", operands.index(v), self.exists[v])
+            for v, value in self.stores.items()
+        ]
+        order += [self._stage(stores)] if stores else []
+        exists = {variable: condition(guard) for variable, guard in self.exists.items()}
+        switches = (
+            s for entry in order if isinstance(entry, Stage) for s in entry.switches
+        )
+        return Schedule(exists, tuple(order), self.need, tuple(dict.fromkeys(switches)))
+
+    def _output(self, node: Node) -> _Wish:
+        action, dim = node.attr or ("keep", None)
+        return node, node.args[0], action, dim, self.need[node]
+
+    def _stage(self, made: list[_Wish]) -> Stage:
+        guards, algorithm = self.guards, self.algorithm
+        outputs = tuple(
+            Output(
+                node,
+                value,
+                action,
+                where,
+                condition(guards.possible(guard, algorithm.is_switch)),
+            )
+            for node, value, action, where, guard in made
+        )
+        needed = FALSE
+        for *_, guard in made:
+            needed = guards.either(needed, guard)
+        need = guards.needs(
+            [(value, guard) for _, value, _, _, guard in made], self._kernel_args
+        )
+        nodes = postorder([output.value for output in outputs], self._kernel_args)
+        computed = [node for node in nodes if self._inlines(node)]
+        operands = list(self.exists)
+        reads = sorted(operands.index(node) for node in computed if node.op == "var")
+        switches = [output.wanted for output in outputs]
+        switches += [condition(self.exists[operands[index]]) for index in reads]
+        scalars = []
+        for node in computed:
+            for index, arg in enumerate(node.args):
+                if node.op == "where" and index == 0 and self._is_switch(arg):
+                    switches.append(arg)
+                elif arg.kind <= Kind.SCALAR and not is_literal(arg):
+                    scalars.append(arg)
+        return Stage(
+            outputs,
+            condition(needed),
+            tuple(node for node in computed if node.op != "var"),
+            tuple(reads),
+            {
+                n: condition(need[n])
+                for n in nodes
+                if n.kind is Kind.SHAPED and not self._inlines(n)
+            },
+            tuple(dict.fromkeys(scalars)),
+            tuple(dict.fromkeys(s for s in switches if s.op != "const")),
+        )
+
+    def _is_switch(self, test: Node) -> bool:
+        hoisted = test.kind is Kind.HOST and test.op != "const"
+        return hoisted and all(
+            map(self.algorithm.is_switch, atoms(self.guards.of(test)))
+        )
+
+
+def is_literal(node: Node) -> bool:
+    """Whether `node` is a number that code can hold as it is, in any precision."""
+    return (
+        node.op == "const"
+        and isinstance(node.attr, float)
+        and (node.attr == 0 or 1e-37 < abs(node.attr) < 1e37)
+    )

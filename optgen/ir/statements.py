@@ -1,0 +1,71 @@
+"""The IR as statements: the form that in-place code follows line by line."""
+
+from dataclasses import dataclass
+
+from optgen.ir.nodes import Node, variables
+
+
+@dataclass(frozen=True)
+class Let:
+    """Sets a variable. `comments` are the equations that it stands for."""
+
+    target: Node
+    value: Node
+    comments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Branch:
+    """An `if` on a hoisted condition. Other `if`s have become `where`s."""
+
+    test: Node
+    then: "Body"
+    otherwise: "Body"
+
+
+@dataclass(frozen=True)
+class Note:
+    """A named value for `inspect`, which counts where `active` and `path` hold."""
+
+    name: str
+    equation: str
+    value: Node
+    active: Node
+    path: Node
+
+
+Step = Let | Branch | Note
+Body = tuple[Step, ...]
+
+
+def is_total(step: Step) -> bool:
+    """Other parameters wait for a total, whether or not this one uses it."""
+    return isinstance(step, Let) and step.value.op == "total"
+
+
+def live_before(body: Body, live: frozenset[Node]) -> frozenset[Node]:
+    """The variables whose values `body`, or what follows it, may still read."""
+    for step in reversed(body):
+        if isinstance(step, Let):
+            live = live - {step.target} | frozenset(variables(step.value))
+        elif isinstance(step, Branch):
+            live = live_before(step.then, live) | live_before(step.otherwise, live)
+    return live
+
+
+def live_after_each(body: Body, live: frozenset[Node]) -> list[frozenset[Node]]:
+    after = []
+    for step in reversed(body):
+        after.append(live)
+        live = live_before((step,), live)
+    return after[::-1]
+
+
+def targets(body: Body) -> set[Node]:
+    found: set[Node] = set()
+    for step in body:
+        if isinstance(step, Let):
+            found.add(step.target)
+        elif isinstance(step, Branch):
+            found |= targets(step.then + step.otherwise)
+    return found
