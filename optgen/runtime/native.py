@@ -1,0 +1,34 @@
+"""The native implementation: generated C on the CPU, generated Triton on CUDA."""
+
+from typing import Any
+
+import torch
+
+from .c_kernels import CKernels, c_obstacle
+from .jobs import Job
+from .rule import Rule, Steps
+from .staged import run_staged, staged_capacity
+
+
+class Native:
+    name = "native"
+
+    def __init__(self, c: str) -> None:
+        self.c = c
+        self._built: dict[Any, Any] = {}
+
+    def obstacle(self, device: torch.device) -> str | None:
+        if device.type == "cpu":
+            return c_obstacle()
+        return f"it has no kernels for {device.type}"
+
+    def capacity(self, rule: Rule, device: torch.device) -> float:
+        return staged_capacity(rule, device)
+
+    def prepare(self, job: Job) -> None:
+        key = (job.batch.dtype, job.scalars.switches)
+        if key not in self._built:
+            self._built[key] = CKernels(self.c, job)
+
+    def run(self, job: Job) -> Steps:
+        return run_staged(job, self._built[job.batch.dtype, job.scalars.switches])

@@ -1,0 +1,278 @@
+"""The base class of generated optimizers: torch's contract, around an `Engine`."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backward import BackwardSteps
+from .checkpoints import filled_group, pack_entries, portable, read_entry
+from .choosing import Choice, read_choice
+from .engine import Engine, readable
+from .inspection import Inspection, apply_method, inspect_step
+from .options import check_number, check_precision, group_defaults
+from .planning import Request, check_parameter
+from .rule import Entry, Group, Rule
+from .shards import is_sharded
+from .states import complete, facts_of
+from .torch_private import is_flattened, outside_dynamo
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+StateDtype = torch.dtype | dict[str, torch.dtype] | None
+_grad = attrgetter("grad")
+
+
+class Route(NamedTuple):
+    """The way that a parameter's last step went, and why, if it was a slower one."""
+
+    implementation: str
+    reason: str = ""
+
+
+class GeneratedOptimizer(torch.optim.Optimizer):
+    rule: ClassVar[Rule]
+
+    def __init__(
+        self,
+        params: Params,
+        hyperparameters: Group,
+        implementation: str | None,
+        process_group: Any = None,
+        **options: Any,
+    ) -> None:
+        rule = self.rule
+        defaults = group_defaults(rule, hyperparameters, options)
+        choice = read_choice(
+            rule,
+            implementation,
+            options["foreach"],
+            options["fused"],
+            options["differentiable"],
+        )
+        self._start(choice, process_group)
+        super().__init__(params, defaults)
+        if rule.eager_state:
+            self._allocate_states()
+
+    def _start(self, choice: Choice, process_group: Any = None) -> None:
+        self.engine = Engine(self.rule, choice, process_group)
+        self._backward: BackwardSteps | None = None
+        self._had_matrices = False
+
+    @property
+    def implementation(self) -> str | None:
+        """The implementation that was asked for; `routes` tells what ran."""
+        return self.engine.choice.name
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler hands over its tensors, and leaves the rest to `step`."""
+        return all(group.get("capturable") for group in self.param_groups)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._admit(self.param_groups[-1])
+        except Exception:
+            self.param_groups.pop()
+            raise
+        if self._backward:
+            self._backward.attach()
+
+    @torch.no_grad()
+    def _admit(self, group: Group) -> None:
+        rule = self.rule
+        for name, default in rule.defaults.items():
+            check_number(name, group[name], default, name in rule.nullable)
+        check_precision(rule, group)
+        group.update({info.key: self.param_groups[0][info.key] for info in rule.shared})
+        numbers = readable(rule, group)
+        where = f"at indices {[[len(self.param_groups) - 1, i] for i, p in enumerate(group['params']) if p.is_sparse or p.is_complex()]}"
+        for p in group["params"]:
+            if rule.sparse == "only" and p.is_sparse:
+                raise ValueError(
+                    f"Sparse params {where}: {rule.name} requires dense parameter tensors"
+                )
+            if rule.sparse == "only" and p.is_complex() and not rule.complex:
+                raise ValueError(
+                    f"Complex params {where}: {rule.name} does not support complex parameters"
+                )
+            if rule.decomposes and group.get("capturable"):
+                check_parameter(rule, p, group)
+            rule.check("parameter", numbers, facts_of(p))
+            self._had_matrices |= p.ndim > 1
+
+    @torch.no_grad()
+    def _allocate_states(self) -> None:
+        for group in self.param_groups:
+            numbers = readable(self.rule, group)
+            for p in group["params"]:
+                if p.is_floating_point() or p.is_complex():
+                    self.state[p].update(
+                        complete(self.rule, {}, p, None, numbers, facts_of(p))[0]
+                    )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, after `closure` if there is one, and returns its value."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    # The step is a kernel already, and a user's torch.compile would only freeze its checks.
+    @outside_dynamo
+    def _step(self) -> None:
+        requests, position = [], 0
+        for group in self.param_groups:
+            params = group["params"]
+            grads = list(map(_grad, params))
+            positions: Any = range(position, position + len(params))
+            position += len(params)
+            if type(None) in map(type, grads):
+                kept = [i for i, grad in enumerate(grads) if grad is not None]
+                params, grads, positions = (
+                    [xs[i] for i in kept] for xs in (params, grads, positions)
+                )
+            requests.append(Request(group, params, grads, positions))
+        if not self.engine.plans:
+            self._warn_if_flattened()
+        scaler = vars(self)
+        was_enabled = torch.is_grad_enabled()
+        torch.set_grad_enabled(bool(self.defaults.get("differentiable")))
+        try:
+            self.engine.step(
+                self.param_groups,
+                requests,
+                self.state,
+                scaler.get("grad_scale"),
+                scaler.get("found_inf"),
+            )
+        finally:
+            torch.set_grad_enabled(was_enabled)
+
+    def _warn_if_flattened(self) -> None:
+        if self.rule.reach == "element" and self.rule.facts is None:
+            return
+        params = [p for group in self.param_groups for p in group["params"]]
+        if (
+            any(map(is_flattened, params))
+            or self._had_matrices
+            and all(p.ndim <= 1 for p in params)
+        ):
+            warnings.warn(
+                f"{self.rule.name} depends on each parameter's shape or norm, but these parameters "
+                "have been flattened, as FSDP1 and DeepSpeed do, which makes it another "
+                "algorithm; shard with `fully_shard` (FSDP2)",
+                stacklevel=2,
+            )
+
+    def routes(self) -> dict[Tensor, Route]:
+        """For each parameter that has been stepped, the way that it last went."""
+        params = (p for group in self.param_groups for p in group["params"])
+        batches = (
+            (p, self.engine.routes.get(position)) for position, p in enumerate(params)
+        )
+        return {p: Route(b.implementation.name, b.note) for p, b in batches if b}
+
+    def inspect(self, p: Tensor) -> Inspection:
+        """What the next step would compute for `p`, by name. It changes nothing."""
+        return inspect_step(
+            self.rule, self.param_groups, self.state, p, self.engine.process_group
+        )
+
+    def step_in_backward(self) -> BackwardSteps:
+        """From now on, `backward()` steps each parameter and frees its gradient."""
+        if not (self._backward and self._backward.active):
+            self._backward = BackwardSteps(self)
+        return self._backward
+
+    def share_memory(self) -> None:
+        """Moves the states to shared memory, for training in several processes."""
+        for entry in self.state.values():
+            for key, value in entry.items():
+                if key != "step" and isinstance(value, Tensor):
+                    value.share_memory_()
+
+    def _method(self, function: Callable[..., Any], modes: Mapping[str, bool]) -> None:
+        apply_method(self.rule, self.param_groups, self.state, function, modes)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not any(
+            is_sharded(p) for group in self.param_groups for p in group["params"]
+        ):
+            return super().state_dict()
+
+        def make_portable(_: Any, saved: dict[str, Any]) -> None:
+            saved["state"] = {
+                key: portable(entry) for key, entry in saved["state"].items()
+            }
+
+        with self.register_state_dict_post_hook(make_portable, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads copies of the saved states. One that does not fit changes nothing."""
+        loaded: dict[Any, Entry] = {}
+
+        # As hooks, so that the user's own run before and after, as they do in torch.
+        def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            return self._read_checkpoint(saved, loaded)
+
+        def install(_: Any) -> None:
+            self.state.update(loaded)
+
+        with (
+            self.register_load_state_dict_pre_hook(read),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @torch.no_grad()
+    def _read_checkpoint(
+        self, saved: dict[str, Any], loaded: dict[Any, Entry]
+    ) -> dict[str, Any]:
+        """Fills `loaded`, and returns what is left for torch to load."""
+        live, rule = self.param_groups, self.rule
+        if [len(g["params"]) for g in saved["param_groups"]] != [
+            len(g["params"]) for g in live
+        ]:
+            return saved  # torch refuses it, in its own words.
+        groups = [
+            filled_group(rule, old, new)
+            for old, new in zip(saved["param_groups"], live, strict=True)
+        ]
+        rest = dict(saved["state"])
+        for group, current in zip(groups, live, strict=True):
+            check_precision(rule, group)
+            entries = []
+            for key, p in zip(group["params"], current["params"], strict=True):
+                if key in rest:
+                    try:
+                        entries.append(read_entry(rule, rest.pop(key), p, group))
+                    except ValueError as error:
+                        raise ValueError(
+                            f"the saved state of parameter {key!r} does not fit {rule.name}: {error}"
+                        ) from None
+                    loaded[p] = entries[-1]
+            if self.implementation == "fused":
+                pack_entries(rule, entries)
+        return {**saved, "state": rest, "param_groups": groups}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_choice": tuple(self.engine.choice)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        choice = Choice(*state.pop("_choice", ()))
+        super().__setstate__(state)
+        if "engine" not in vars(self):
+            self._start(choice)
+        for group in self.param_groups:
+            for key, value in self.defaults.items():
+                if key in self.rule.defaults or key in self.rule.group_keys:
+                    group.setdefault(key, value)
