@@ -1,0 +1,5 @@
+import sys
+
+from optgen.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The third stage: from the IR to Python, C and Triton source."""

@@ -1,0 +1,83 @@
+"""Pieces of source text that know when they need brackets."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from optgen.ir.nodes import Node
+
+ATOM = 9
+LONGEST_INLINE = 72
+_STRENGTHS = {" + ": 5, " - ": 5, " * ": 6, " / ": 6}
+
+
+class Code(NamedTuple):
+    text: str
+    strength: int = ATOM
+
+    def within(self, strength: int) -> str:
+        return self.text if self.strength >= strength else f"({self.text})"
+
+
+def fill(template: str, operands: Sequence[Code]) -> Code:
+    """A template of the operations' table, with its operands."""
+    if template[0].isalpha():
+        return Code(template.format(*(operand.text for operand in operands)))
+    if strength := _STRENGTHS.get(template[3:-3]):
+        left, right = operands
+        return Code(
+            template.format(left.within(strength), right.within(strength + 1)), strength
+        )
+    if template[0] != "{":
+        return Code(template.format(operands[0].within(ATOM)), 7)
+    # C and Python rank comparisons and `&` differently, so those are always bracketed.
+    return Code(template.format(*(operand.within(5) for operand in operands)), 0)
+
+
+def python_literal(value: Any) -> str:
+    """`repr`, but for the floats that Python cannot read back."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, tuple):
+        return python_tuple(map(python_literal, value))
+    if isinstance(value, dict):
+        return (
+            "{"
+            + ", ".join(f"{k!r}: {python_literal(v)}" for k, v in value.items())
+            + "}"
+        )
+    return "..." if value is ... else repr(value)
+
+
+def constant(node: Node) -> Code:
+    text = python_literal(node.attr)
+    return Code(text, 7 if text[0] == "-" else ATOM)
+
+
+def python_tuple(items: Iterable[str]) -> str:
+    parts = list(items)
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]
+
+
+def function(
+    name: str, arguments: Iterable[str], returns: str, body: Iterable[str]
+) -> str:
+    return "\n".join(
+        [
+            f"def {name}({', '.join(arguments)}) -> {returns}:",
+            *indented(list(body) or ["pass"]),
+        ]
+    )
+
+
+def use_counts(
+    nodes: Iterable[Node],
+    roots: Iterable[Node],
+    children: Callable[[Node], Iterable[Node]],
+) -> Counter[Node]:
+    return Counter([*roots, *(child for node in nodes for child in children(node))])

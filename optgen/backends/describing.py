@@ -1,0 +1,203 @@
+"""The functions by which the runtime learns about a spec: its states, asserts and names."""
+
+from collections.abc import Iterator
+
+from optgen.backends.code import function, python_literal, python_tuple
+from optgen.backends.graph import GraphWriter
+from optgen.backends.hoisted import Hoisted, HostWriter
+from optgen.backends.names import Names
+from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, LoweredMethod, Slot, leaves
+from optgen.ir.guards import condition
+from optgen.ir.lower import Requirement
+from optgen.ir.nodes import TRUE, Kind, Node, postorder
+from optgen.language.declarations import State
+
+_HOST_ARGUMENTS = ["group: Group", "at: Facts"]
+
+
+def layout_function(algorithm: Algorithm, name: str) -> str:
+    writer = HostWriter(algorithm, Names())
+    parts = []
+    for slot in algorithm.slots:
+        exists, *sizes = writer.values(
+            [condition(slot.exists), *filter(None, [slot.sizes])]
+        )
+        parts.append(
+            " and ".join(
+                [exists.within(5)] * (slot.exists is not TRUE or not sizes)
+                + [s.text for s in sizes]
+            )
+        )
+    return function(
+        name,
+        _HOST_ARGUMENTS,
+        "tuple[Value, ...]",
+        [*writer.lines, f"return {python_tuple(parts)}"],
+    )
+
+
+def _when(requirement: Requirement) -> str:
+    values = [
+        requirement.test,
+        *(part for part in requirement.message if isinstance(part, Node)),
+    ]
+    inputs = frozenset().union(*map(leaves, values))
+    if inputs & {"is_sparse", "mode"}:
+        return "step"
+    return "parameter" if inputs & (SHAPE_FACTS | {"machine_eps"}) else "arguments"
+
+
+def check_functions(
+    algorithm: Algorithm, prefix: str
+) -> Iterator[tuple[str, str, str]]:
+    """For each time at which asserts can be made: that time, a name and its function."""
+    for when in ("arguments", "parameter", "step"):
+        writer = HostWriter(algorithm, Names())
+        for requirement in algorithm.requirements:
+            if _when(requirement) == when and requirement.test is not TRUE:
+                _write_check(
+                    writer,
+                    requirement,
+                    "RuntimeError" if when == "step" else "ValueError",
+                )
+        if writer.lines:
+            name = f"{prefix}_check_{when}"
+            yield when, name, function(name, _HOST_ARGUMENTS, "None", writer.lines)
+
+
+def _write_check(writer: HostWriter, requirement: Requirement, error: str) -> None:
+    nodes = postorder([requirement.test])
+    shown = {
+        node.attr[0]: f"group[{node.attr[0]!r}]" for node in nodes if node.op == "hyper"
+    }
+    if any(node.op in SHAPE_FACTS for node in nodes):
+        shown["shape"] = "tuple(at.shape)"
+    message = requirement.message or (
+        f"{writer.algorithm.program.name} needs {requirement.text}",
+    )
+    test, *values = writer.values(
+        [requirement.test, *(part for part in message if isinstance(part, Node))]
+    )
+    template = "".join(
+        p.replace("{", "{{").replace("}", "}}") if isinstance(p, str) else "{}"
+        for p in message
+    )
+    if shown:
+        template += f" (got {', '.join(f'{name}={{!r}}' for name in shown)})"
+    arguments = ", ".join([*(value.text for value in values), *shown.values()])
+    text = f"{template!r}.format({arguments})" if arguments else repr(template.format())
+    writer.lines += [f"if violated({test.text}):", f"    raise {error}({text})"]
+
+
+class _WholeWriter:
+    """A function of one parameter's tensors that computes its own hoisted values."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        names = Names()
+        self.host = Hoisted(algorithm, names)
+        self.graph = GraphWriter(algorithm, names, self.host)
+        self.states = [
+            slot.variable for slot in algorithm.tensor_slots + algorithm.small_slots
+        ]
+
+    def arguments(self, variables: list[Node]) -> list[str]:
+        return [f"{self.graph.variable(variable)}: Value" for variable in variables]
+
+    def function(
+        self, name: str, arguments: list[str], returns: str, result: str
+    ) -> str:
+        return function(
+            name,
+            arguments,
+            returns,
+            [*self.host.lines(), *self.graph.lines, f"return {result}"],
+        )
+
+
+def trace_function(algorithm: Algorithm, name: str) -> str:
+    """For `inspect`: every equation's name, text and value, and where it applies."""
+    writer, flow = _WholeWriter(algorithm), algorithm.literal
+    arguments = writer.arguments([algorithm.param, algorithm.grad, *writer.states])
+    roots = [(total, algorithm.guards.of(total.args[1])) for total in flow.totals]
+    roots += [
+        (node, note.path) for note in flow.notes for node in (note.value, note.active)
+    ]
+    writer.graph.graph(roots)
+    rows = []
+    for note in flow.notes:
+        tests = [
+            writer.graph.code(test).text
+            for test in (condition(note.path), note.active)
+            if test is not TRUE
+        ]
+        active = (
+            f"both({', '.join(tests)})" if len(tests) == 2 else "".join(tests) or "True"
+        )
+        rows.append(
+            f"({note.name!r}, {note.equation!r}, {writer.graph.code(note.value).text}, {active}),"
+        )
+    if algorithm.totals and not flow.totals:
+        writer.graph.lines.append("yield from ()")
+    returns = "Steps" if algorithm.totals else "list[tuple[str, str, Value, Value]]"
+    return writer.function(
+        name,
+        [*_HOST_ARGUMENTS, "stack: Alone", *arguments],
+        returns,
+        f"[{' '.join(rows)}]",
+    )
+
+
+def method_function(algorithm: Algorithm, method: LoweredMethod, name: str) -> str:
+    writer = _WholeWriter(algorithm)
+    arguments = writer.arguments([algorithm.param, *writer.states])
+    targets = [
+        (algorithm.param, TRUE),
+        *((slot.variable, slot.exists) for slot in algorithm.tensor_slots),
+    ]
+    results = writer.graph.graph(
+        [
+            (method.results.get(variable, variable), exists)
+            for variable, exists in targets
+        ]
+    )
+    result = python_tuple(code.text for code in results)
+    return writer.function(
+        name,
+        [*_HOST_ARGUMENTS, "stack: Alone", *arguments],
+        "tuple[Value, ...]",
+        result,
+    )
+
+
+def start_function(algorithm: Algorithm, slot: Slot, name: str) -> str:
+    """The first value of a state whose `init` is a lambda."""
+    writer = _WholeWriter(algorithm)
+    arguments = writer.arguments([algorithm.param, algorithm.grad])
+    (result,) = writer.graph.graph([(slot.init, TRUE)])
+    if slot.init.kind > Kind.HOST and any(
+        "stack." in line for line in writer.graph.lines
+    ):
+        p = writer.graph.variable(algorithm.param)
+        writer.graph.lines.insert(0, f"stack = Alone({p}.shape, {p}.dtype, {p}.device)")
+    return writer.function(name, [*arguments, *_HOST_ARGUMENTS], "Value", result.text)
+
+
+def state_record(algorithm: Algorithm, slot: Slot, start: str | None) -> str:
+    declared = slot.stored.declared
+    fields: dict[str, object] = {"shape": "shared"}
+    if isinstance(declared, State):
+        fields = {
+            "shape": "own" if slot.sizes else declared.shape,
+            "dtype": declared.dtype,
+            "exact": declared.exact or algorithm.param in postorder([slot.init]),
+            "optional": "hyper" in leaves(slot.exists),
+        }
+    parts = [
+        repr(declared.key),
+        *(f"{key}={value!r}" for key, value in fields.items() if value),
+    ]
+    if not getattr(declared, "keepdim", True):
+        parts.append("keepdim=False")
+    if start or slot.init.attr or slot.stored.is_mode:
+        parts.append(f"init={start or python_literal(slot.init.attr)}")
+    return f"StateInfo({', '.join(parts)})"

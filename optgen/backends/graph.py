@@ -1,0 +1,201 @@
+"""Out-of-place torch code for a graph: the glue between stages, dry runs and methods."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from optgen.backends.code import (
+    LONGEST_INLINE,
+    Code,
+    fill,
+    indented,
+    python_tuple,
+    use_counts,
+)
+from optgen.backends.hoisted import scalar_operation
+from optgen.backends.names import Names
+from optgen.ir.algorithm import Algorithm
+from optgen.ir.guards import condition
+from optgen.ir.nodes import TRUE, Kind, Node, Type, postorder, tensor_args
+from optgen.ir.rewrites import addmm
+from optgen.operations import OPERATIONS
+
+_ON_STACK = {"whole": "of", "lift": "lift", "reshape": "reshape", "eye": "eye"}
+
+
+class GraphWriter:
+    """Appends to `lines`. A value that is not needed is None, or 0.0 for a scalar."""
+
+    def __init__(
+        self, algorithm: Algorithm, names: Names, host: Callable[[Node], Code]
+    ) -> None:
+        self.algorithm, self.names, self.host = algorithm, names, host
+        self.lines: list[str] = []
+        self.known: dict[Node, Code] = {}
+        self.need: dict[Node, Node] = {}
+        self.uses: Counter[Node] = Counter()
+        self.hints = algorithm.literal.names | algorithm.flow.names
+        self._named: set[Node] = set()
+
+    def variable(self, node: Node) -> str:
+        return self.names.of(node, node.attr[0])
+
+    def code(self, node: Node) -> Code:
+        if node.kind is Kind.HOST:
+            return self.host(node)
+        if node not in self.known:
+            return (
+                Code(self.variable(node)) if node.op == "var" else self.operation(node)
+            )
+        return self.known[node]
+
+    def expect(
+        self, nodes: list[Node], roots: Iterable[Node], need: dict[Node, Node]
+    ) -> None:
+        """Announces the nodes that will be defined, and the `roots` that others use."""
+        roots = list(roots)
+        self.need |= need
+        self.uses += use_counts(nodes, roots, tensor_args)
+        self._named.update(roots)
+        for node in nodes:
+            self._named.update(
+                arg
+                for arg in tensor_args(node)
+                if node.op == "loop" or need.get(arg) is not need.get(node)
+            )
+
+    def graph(self, roots: list[tuple[Node, Node]]) -> list[Code]:
+        """Code for each root, which comes with the guard under which it is needed."""
+        live = [(root, guard) for root, guard in roots if root.kind > Kind.HOST]
+        nodes = postorder(
+            [root for root, _ in live],
+            lambda n: () if n in self.known else tensor_args(n),
+        )
+        self.expect(
+            nodes, [root for root, _ in live], self.algorithm.guards.needs(live)
+        )
+        for node in nodes:
+            self.define(node)
+        return [self.code(root) for root, _ in roots]
+
+    def define(self, node: Node) -> None:
+        if node in self.known or node.op == "var":
+            return
+        costly = any(n.kind >= Kind.SHAPED for n in (node, *node.args))
+        guard = (
+            condition(self.need[node])
+            if costly
+            else node.args[1] if node.op == "total" else TRUE
+        )
+        if node.op == "loop":
+            self.known[node] = self._loop(node, guard)
+            return
+        user = self.uses[node] == 1 and node not in self._named
+        if user and node.op in ("mul", "matmul") and node.kind is Kind.SHAPED:
+            return  # Left to its one user, which may make an `addmm` of it.
+        code = self.operation(node)
+        if (
+            user
+            and node not in self.hints
+            and node.op != "total"
+            and len(code.text) <= LONGEST_INLINE
+        ):
+            self.known[node] = code
+            return
+        name = self.names.fresh(self.hints.get(node, node.op))
+        self.lines.append(
+            f"{name}: Value = {self.guarded(code, guard, 'None' if node.kind > Kind.SCALAR else '0.0')}"
+        )
+        self.known[node] = Code(name)
+
+    def guarded(self, code: Code, test: Node, otherwise: str) -> str:
+        if test is TRUE:
+            return code.text
+        return f"{code.within(1)} if possible({self.host(test).text}) else {otherwise}"
+
+    def operation(self, node: Node) -> Code:
+        fused = addmm(node)
+        if fused and not any(
+            n in self.known for n in node.args if n.op in ("mul", "matmul")
+        ):
+            node = fused
+        if node.op in OPERATIONS:
+            return self._elementwise(node)
+        if node.op == "loop":
+            return self._loop(node, TRUE)
+        args = [self.code(arg).text for arg in node.args]
+        if node.op == "reduce":
+            op, dim = node.attr
+            return Code(
+                f"stack.reduce({args[0]}, {op!r}{'' if dim is None else f', {dim!r}'})"
+            )
+        if node.op == "total":
+            return Code(f"(yield stack.total({node.attr}, {args[0]}, {args[1]}))")
+        if node.op == "spread":
+            return self._as_tensor(node.args[0], Kind.PARAM)
+        if node.op == "fit":
+            return Code(f"{self.code(node.args[0]).within(9)}.expand_as({args[1]})")
+        if node.op == "result":
+            return Code(f"{self.code(node.args[0]).within(9)}[{node.attr}]")
+        if node.op == "tuple":
+            return Code(python_tuple(args))
+        title = f"stack.{_ON_STACK[node.op]}" if node.op in _ON_STACK else node.op
+        return Code(f"{title}({', '.join(args)})")
+
+    def _as_tensor(self, node: Node, kind: Kind) -> Code:
+        text = self.code(node).text
+        if node.kind is kind:
+            return self.code(node)
+        if kind is Kind.SHAPED:
+            return Code(f"stack.lift({text})")
+        return Code(f"stack.spread({text}, {self.variable(self.algorithm.param)})")
+
+    def _elementwise(self, node: Node) -> Code:
+        if node.kind is Kind.SCALAR:
+            return scalar_operation(node, [self.code(arg) for arg in node.args])
+        if node.op == "where":
+            arms = [self._as_tensor(arm, node.kind) for arm in node.args[1:]]
+            return fill(OPERATIONS["where"].tensor, [self.code(node.args[0]), *arms])
+        args = [self.code(arg) for arg in node.args]
+        for index, arg in enumerate(node.args):
+            if (
+                arg.kind <= Kind.SCALAR
+                and arg.op != "const"
+                and arg.type is Type.NUMBER
+            ):
+                args[index] = self._narrowed(args[index], node, args[1 - index])
+        return fill(OPERATIONS[node.op].tensor, args)
+
+    def _narrowed(self, scalar: Code, node: Node, tensor: Code) -> Code:
+        """A scalar that does not widen the tensor that it meets to float64."""
+        if node.kind is Kind.PARAM and scalar.text.isidentifier():
+            return scalar  # It is 0-d here, and 0-d tensors widen nothing.
+        if "cast" in self.algorithm.ops and tensor.text.isidentifier():
+            return Code(f"like({scalar.text}, {tensor.text}.dtype)")
+        return Code(f"like({scalar.text}, stack.dtype)")
+
+    def _loop(self, node: Node, test: Node) -> Code:
+        loop = node.attr
+        count, *args = [self.code(arg) for arg in node.args]
+        inner = GraphWriter(self.algorithm, self.names, self.host)
+        carried = [self.names.fresh(holder.attr[0]) for holder in loop.carried]
+        for name, first in zip(carried, args, strict=False):
+            self.lines.append(f"{name}: Value = {first.text}")
+        inner.known = dict(zip(loop.carried, map(Code, carried), strict=True))
+        inner.known |= dict(zip(loop.free, args[len(carried) :], strict=True))
+        used = loop.index in postorder(loop.results)
+        index = self.names.fresh(loop.index.attr[0]) if used else "_"
+        inner.known[loop.index] = Code(f"float({index})")
+        results = inner.graph([(result, TRUE) for result in loop.results])
+        rounds = self.guarded(Code(f"int({count.text})"), test, "0")
+        update = (
+            f"{', '.join(carried)} = {', '.join(r.text for r in results)}"
+            if carried
+            else "pass"
+        )
+        self.lines += [
+            f"for {index} in range({rounds}):",
+            *indented([*inner.lines, update]),
+        ]
+        name = self.names.fresh("loop")
+        self.lines.append(f"{name} = {python_tuple(carried)}")
+        return Code(name)

@@ -1,0 +1,184 @@
+"""What users see of a generated optimizer: its signatures and its docstring."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from optgen.backends.code import python_literal
+from optgen.backends.names import Names
+from optgen.ir.algorithm import Algorithm, Slot
+from optgen.ir.nodes import TRUE, everything, postorder
+from optgen.language.declarations import TORCH_KEYWORDS, State
+from optgen.language.printing import block_lines
+from optgen.language.program import REQUIRED, Hyperparameter
+
+_COMMON = {
+    "maximize": "bool = False",
+    "foreach": "bool | None = None",
+    "capturable": "bool = False",
+    "differentiable": "bool = False",
+    "fused": "bool | None = None",
+    "implementation": "str | None = None",
+    "state_dtype": "StateDtype = None",
+    "rounding": 'str = "nearest"',
+    "rounding_seed": "int | None = None",
+}
+_SIZES = {
+    None: "like the parameter",
+    "scalar": "one number",
+    "row": "one number for each row",
+    "column": "one number for each column",
+}
+
+
+def nullable(algorithm: Algorithm) -> tuple[str, ...]:
+    """The hyperparameters that may be None, or hold it."""
+    nodes = algorithm.nodes + everything(r.test for r in algorithm.requirements)
+    tests = [n for n in nodes if n.op == "equals" and n.attr is None]
+    tested = {node.attr[0] for node in postorder(tests) if node.op == "hyper"}
+    return tuple(
+        hyper.name
+        for hyper in algorithm.program.hyperparameters
+        if hyper.name in tested
+        or hyper.default is None
+        or isinstance(hyper.default, tuple)
+        and None in hyper.default
+    )
+
+
+def _annotation(default: Any) -> str:
+    if isinstance(default, tuple):
+        return f"tuple[{', '.join(map(_annotation, default)) or '()'}]"
+    if default is None or default is REQUIRED:
+        return "Any"
+    return (
+        type(default).__name__ if isinstance(default, bool | str) else "float | Tensor"
+    )
+
+
+def _declaration(hyper: Hyperparameter, optional: tuple[str, ...]) -> str:
+    annotation = _annotation(hyper.default)
+    annotation += " | None" * (
+        hyper.name in optional
+        and annotation != "Any"
+        and not isinstance(hyper.default, tuple)
+    )
+    return f"{hyper.name}: {annotation}" + (
+        "" if hyper.default is REQUIRED else f" = {python_literal(hyper.default)}"
+    )
+
+
+@dataclass(frozen=True)
+class Constructor:
+    self_name: str
+    arguments: list[str]
+    keywords: list[str]
+    """The common keywords."""
+
+
+def constructor(algorithm: Algorithm) -> Constructor:
+    program, optional = algorithm.program, nullable(algorithm)
+    common = _COMMON | ({"process_group": "Any = None"} if algorithm.totals else {})
+    declared = {h.name: _declaration(h, optional) for h in program.hyperparameters}
+    declared |= {name: f"{name}: {rest}" for name, rest in common.items()} | {"*": "*"}
+    tail = program.conventions.keywords.split()
+    order = [h.name for h in program.hyperparameters if h.name not in tail] + tail
+    order += [name for name in ("*", *common) if name not in order]
+    # Python has no required argument after one with a default, except by keyword.
+    defaults = ["=" in declared[name] for name in order[: order.index("*")]]
+    late = [i for i, has in enumerate(defaults) if not has and any(defaults[:i])]
+    if late:
+        order.insert(late[0], order.pop(order.index("*")))
+    self_name = Names(taken=declared).fresh("self")
+    return Constructor(
+        self_name,
+        [self_name, "params: Params", *(declared[name] for name in order)],
+        list(common),
+    )
+
+
+def group_keys(algorithm: Algorithm) -> tuple[str, ...]:
+    return tuple(
+        word
+        for word in algorithm.program.conventions.keywords.split()
+        if word in TORCH_KEYWORDS
+    )
+
+
+@dataclass(frozen=True)
+class Functional:
+    arguments: list[str]
+    grads: str
+    states: dict[str, str]
+    group: dict[str, str]
+    options: str
+
+
+def functional(algorithm: Algorithm, stores_step: bool) -> Functional:
+    hypers, optional = algorithm.program.hyperparameters, nullable(algorithm)
+    names = Names(taken=["params", *_COMMON, *(hyper.name for hyper in hypers)])
+    grads, states = names.fresh("grads"), {}
+    for slot in algorithm.slots:
+        declared = slot.stored.declared
+        if isinstance(declared, State):
+            plain = declared.key if declared.key.isascii() else slot.stored.name
+            states[declared.key] = names.fresh(
+                declared.argument or f"{plain}s".replace(".", "_").replace("#", "_")
+            )
+    if stores_step:
+        states["step"] = names.fresh("state_steps")
+    arguments = ["params: Sequence[Tensor]", f"{grads}: Sequence[Tensor]"]
+    arguments += [f"{name}: list[Any]" for name in states.values()] + ["*"] * bool(
+        hypers
+    )
+    group = {}
+    for hyper in hypers:
+        parts = [names.fresh(part) for part in hyper.parts]
+        arguments += [
+            _declaration(hyper, optional),
+            *(f"{part}: Any = None" for part in parts),
+        ]
+        group[hyper.name] = (
+            f"joined_parts({', '.join([hyper.name, *parts])})" if parts else hyper.name
+        )
+    options = names.fresh("options")
+    return Functional([*arguments, f"**{options}: Any"], grads, states, group, options)
+
+
+def state_size(slot: Slot) -> str:
+    declared = slot.stored.declared
+    if not isinstance(declared, State):
+        return "shared, in every group"
+    size = "of its own shape" if slot.sizes else _SIZES[declared.shape]
+    return size if slot.exists is TRUE else f"{size}, where it is used"
+
+
+def class_docstring(algorithm: Algorithm) -> str:
+    program = algorithm.program
+    arguments = [
+        f"{h.name}: {'required' if h.default is REQUIRED else f'default {h.default!r}'}"
+        for h in program.hyperparameters
+    ]
+    sections = {
+        f"Equations, for parameter {program.param} with gradient {program.grad} at step {program.step}": block_lines(
+            program.body
+        ),
+        "Args": ["params: the parameters, or dicts that define groups", *arguments],
+        "State": [
+            f"{slot.stored.key} ({slot.stored.name}): {state_size(slot)}"
+            for slot in algorithm.slots
+        ],
+    }
+    parts = [program.doc or f"The {program.name} optimizer."]
+    parts += [
+        "\n    ".join([f"{title}:", *lines])
+        for title, lines in sections.items()
+        if lines
+    ]
+    credits = {
+        "Paper": program.conventions.paper,
+        "Follows": program.conventions.follows,
+    }
+    parts.append(
+        "\n".join(f"{title}: {text}" for title, text in credits.items() if text)
+    )
+    return "\n\n".join(filter(None, parts))

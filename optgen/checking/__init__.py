@@ -1,0 +1,1 @@
+"""Checks of generated code: the reference interpreter, and `optgen verify`."""

@@ -1,0 +1,56 @@
+"""Write a package of optimizers that needs only torch."""
+
+import argparse
+from pathlib import Path
+
+from optgen.cli.arguments import add_only, add_targets
+from optgen.output import folder
+from optgen.package import Options, package_files
+from optgen.targets import resolve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_targets(parser)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="the package's folder"
+    )
+    parser.add_argument(
+        "--header",
+        type=Path,
+        metavar="FILE",
+        help="your own notice, for the top of each file",
+    )
+    parser.add_argument(
+        "--single-file",
+        action="store_true",
+        help="put the support code inside each module",
+    )
+    add_only(parser)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="write nothing; exit 1 if DIR is out of date",
+    )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="overwrite files that were edited, or are not optgen's",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    out = options.out
+    files = package_files(
+        resolve(options.targets),
+        Options(out, options.single_file, options.only, options.header),
+    )
+    if options.check:
+        stale = folder.stale(out, files)
+        print(
+            "\n".join(f"stale: {out / name}" for name in stale)
+            or f"{out} is up to date"
+        )
+        return int(bool(stale))
+    written = folder.write(out, files, options.force)
+    print(f"{out}: {len(written)} of {len(files)} files changed")
+    return 0

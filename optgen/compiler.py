@@ -1,0 +1,43 @@
+"""The stages in order: read, lower, generate, link."""
+
+from collections.abc import Collection, Sequence
+
+from optgen import support
+from optgen.backends.module import BACK_ENDS, optimizer_source
+from optgen.backends.names import Names
+from optgen.ir.algorithm import Algorithm, lower
+from optgen.language.declarations import Definition
+from optgen.language.reader import read_spec
+from optgen.output.linking import class_placeholder, link
+from optgen.output.loaded import load_class
+
+IMPLEMENTATIONS = tuple(BACK_ENDS)
+
+
+def analyse(spec: Definition) -> Algorithm:
+    return lower(read_spec(spec))
+
+
+def module_source(
+    specs: Sequence[Definition],
+    module: str,
+    runtime: str | None,
+    only: Collection[str] = IMPLEMENTATIONS,
+) -> str:
+    """An unformatted module. It imports `runtime`, or with None has the runtime inside."""
+    classes = [spec.name for spec in specs]
+    names = Names(taken=[*classes, *support.homes(), *support.outside_imports()])
+    stems = [
+        names.fresh(module if len(specs) == 1 else spec.name.lower()) for spec in specs
+    ]
+    code = "\n\n".join(
+        optimizer_source(analyse(spec), stem, class_placeholder(index), only)
+        for index, (spec, stem) in enumerate(zip(specs, stems, strict=True))
+    )
+    return link(code, classes, stems, runtime)
+
+
+def build_class(spec: Definition) -> type:
+    return load_class(
+        module_source([spec], spec.name.lower(), "optgen.runtime"), spec.name
+    )

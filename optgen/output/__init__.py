@@ -1,0 +1,1 @@
+"""The last stage: from source text to files."""

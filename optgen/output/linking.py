@@ -1,0 +1,97 @@
+"""Makes a module of optimizers' definitions: with imports, or with the runtime inside."""
+
+import io
+import sys
+import tokenize
+from collections.abc import Collection
+
+from optgen import support
+from optgen.backends.templates import docstring
+
+
+def class_placeholder(index: int) -> str:
+    """A class has this name until its own is known to be free."""
+    return f"_optgen_class_{index}_"
+
+
+def link(
+    code: str, classes: list[str], functions: list[str], runtime: str | None
+) -> str:
+    """`runtime` is the package to import the runtime from; None puts it inside."""
+    used = support.global_names(code)
+    if runtime is None:
+        definitions = support.needed_definitions(used)
+        code = "\n\n\n".join([*(definition.text for definition in definitions), code])
+        used = used.union(*(definition.uses for definition in definitions))
+    sources = {
+        n: m
+        for n, m in support.outside_imports().items()
+        if n.partition(".")[0] in used
+    }
+    if runtime is not None:
+        sources |= {
+            name: f"{runtime}.{module}"
+            for name, module in support.homes().items()
+            if name in used
+        }
+    clashing = used.intersection(classes)
+    code = _renamed(code, clashing, classes)
+    summary = docstring(
+        f"{', '.join(classes)}, generated from {'its' if len(classes) == 1 else 'their'} equations."
+    )
+    return "\n\n".join(
+        [
+            summary,
+            _imports(sources, clashing),
+            f"__all__ = {classes + functions!r}",
+            code,
+        ]
+    )
+
+
+def _spare(name: str) -> str:
+    return f"_{name}_"
+
+
+def _renamed(code: str, clashing: Collection[str], classes: list[str]) -> str:
+    """Moves the names that a class needs out of its way, and gives each class its own."""
+    names = {name: _spare(name) for name in clashing}
+    names |= {class_placeholder(index): name for index, name in enumerate(classes)}
+    lines = code.split("\n")
+    tokens = list(tokenize.generate_tokens(io.StringIO(code).readline))
+    for before, token in reversed(list(zip(tokens, tokens[1:], strict=False))):
+        if (
+            token.type == tokenize.NAME
+            and token.string in names
+            and before.string != "."
+        ):
+            (row, start), (_, end) = token.start, token.end
+            lines[row - 1] = (
+                lines[row - 1][:start] + names[token.string] + lines[row - 1][end:]
+            )
+    return "\n".join(lines)
+
+
+def _imports(sources: dict[str, str], clashing: Collection[str]) -> str:
+    """Import statements, sorted as isort does it."""
+    sections: list[dict[str, list[str]]] = [{}, {}, {}]
+    for name in sorted(
+        sources, key=lambda n: (not n.isupper(), not n[0].isupper(), n.lower())
+    ):
+        module = sources[name]
+        top = (module or name).partition(".")[0]
+        section = sections[
+            0 if top in sys.stdlib_module_names else 1 if top == "torch" else 2
+        ]
+        section.setdefault(module, []).append(
+            f"{name} as {_spare(name)}" if name in clashing else name
+        )
+    blocks = (
+        [f"import {name}" for name in section.pop("", [])]
+        + [
+            f"from {module} import {', '.join(names)}"
+            for module, names in sorted(section.items())
+        ]
+        for section in sections
+    )
+    return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -1,0 +1,51 @@
+from sympy import Max, sqrt
+
+from optgen import State, cast, ndim, norm, optimizer, shape
+
+
+def orthogonalized(x, tall, coefficients, steps, eps):
+    """Near the closest semi-orthogonal matrix, by Newton-Schulz in bfloat16."""
+    a, b, c = coefficients
+    x = cast(x, "bfloat16")
+    if tall:
+        x = x.T
+    x = x / Max(norm(x), eps)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    return x.T if tall else x
+
+
+@optimizer(
+    paper="Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024",
+    follows="torch.optim.Muon",
+    keywords="",
+    step=None,
+)
+def Muon(
+    p, g, t,
+    b=State("momentum_buffer", argument="muon_momentum_bufs"),
+    *, lr=1e-3, weight_decay=0.1, momentum=0.95, nesterov=True,
+    ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7, ns_steps=5, adjust_lr_fn=None,
+):
+    """Momentum, orthogonalised, for matrices."""
+    assert lr >= 0, f"Learning rate should be >= 0 but is: {lr}"
+    assert momentum >= 0, f"momentum should be >= 0 but is: {momentum}"
+    assert weight_decay >= 0, f"weight decay should be >= 0 but is: {weight_decay}"
+    assert ns_steps < 100, "Number of steps must be less than 100 for computational efficiency"
+    assert adjust_lr_fn in (None, "original", "match_rms_adamw"), (
+        f"Adjust learning rate function {adjust_lr_fn} is not supported"
+    )
+    assert ndim(p) == 2, (
+        f"Muon only supports 2D parameters whereas we found a parameter with size: {shape(p)}"
+    )
+
+    rows, columns = shape(p)
+    b = b + (1 - momentum) * (g - b)
+    direction = g + momentum * (b - g) if nesterov else b
+    if adjust_lr_fn == "match_rms_adamw":
+        ratio = 0.2 * sqrt(Max(rows, columns))
+    else:
+        ratio = sqrt(Max(1, rows / columns))
+    update = orthogonalized(direction, rows > columns, ns_coefficients, ns_steps, eps)
+    p = (1 - lr * weight_decay) * p - lr * ratio * update

@@ -1,0 +1,59 @@
+"""Patches that serve any spec whose direction is called `update`."""
+
+from sympy import Abs, Max, Min, sign, sqrt
+
+from optgen import mean, ndim, norm, patch
+
+
+@patch(after="update", paper="arXiv:2411.16085")
+def cautious(update, g, *, mask_floor=1e-3):
+    """Step only where the update agrees with the gradient."""
+    mask = 1 if update * g > 0 else 0
+    update = update * mask / Max(mean(mask), mask_floor)
+
+
+@patch(after="update", paper="arXiv:2412.17107")
+def grams(update, g):
+    """Take the size from the update, and the sign from the gradient."""
+    update = Abs(update) * sign(g)
+
+
+@patch(after="update", paper="arXiv:1904.00962")
+def trust_ratio(update, p):
+    """Give the update the norm of the parameter."""
+    weights, direction = norm(p), norm(update)
+    update = update * (weights / direction if weights > 0 and direction > 0 else 1)
+
+
+@patch(after="update", paper="arXiv:1804.04235")
+def clip_update(update, *, update_threshold=1.0):
+    """Scale the update down where its root mean square is above a threshold."""
+    assert update_threshold > 0
+    update = update / Max(1, sqrt(mean(update**2)) / update_threshold)
+
+
+@patch(after="g", paper="arXiv:2102.06171")
+def agc(p, g, *, agc_clip=0.01, agc_eps=1e-3):
+    """Clip each unit's gradient to a share of that unit's weights."""
+    limit = agc_clip * Max(norm(p, dim="unit"), agc_eps)
+    g = g * Min(1, limit / Max(norm(g, dim="unit"), 1e-6))
+
+
+@patch(after="g", paper="arXiv:2004.01461")
+def centralize(p, g):
+    """Take the mean out of each unit's gradient; vectors stay as they are."""
+    if ndim(p) > 1:
+        g = g - mean(g, dim="unit")
+
+
+@patch(after="g", paper="arXiv:2501.04697")
+def orthograd(p, g):
+    """Keep the part of the gradient that is orthogonal to the weights, at full norm."""
+    h = g - p * (sum(p * g) / (sum(p**2) + 1e-30))
+    g = h * (norm(g) / (norm(h) + 1e-30))
+
+
+@patch(after="update", replaces="weight_decay", paper="arXiv:2510.12402")
+def cautious_weight_decay(update, p, lr, weight_decay):
+    """Decay only where the update and the weight have the same sign."""
+    p = (1 - lr * weight_decay) * p if update * p >= 0 else p

@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import WIDE
+
+# Kernels built by the tests stay out of the user's own cache.
+os.environ.setdefault(
+    "OPTGEN_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernels")
+)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "inductor: fused really compiles in this test")
+    config.addinivalue_line("markers", "wide: part of `make test-all` only")
+    if os.environ.get("OPTGEN_REQUIRE_GPU") and not torch.cuda.is_available():
+        raise pytest.UsageError("these tests need a CUDA GPU, and there is none")
+
+
+def pytest_collection_modifyitems(config, items):
+    wide = [] if WIDE else [item for item in items if item.get_closest_marker("wide")]
+    config.hook.pytest_deselected(items=wide)
+    items[:] = [item for item in items if WIDE or not item.get_closest_marker("wide")]
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request):
+    """Seeds torch, and runs fused's graphs uncompiled unless the test asks for Inductor."""
+    torch.manual_seed(0)
+    compiled = request.node.get_closest_marker("inductor")
+    with torch.compiler.set_stance("default" if compiled else "force_eager"):
+        yield
+    torch.set_default_dtype(torch.float32)

@@ -1,0 +1,79 @@
+"""What tests over the whole catalogue share. A new spec file joins them by itself."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from optgen.checking.configurations import accepted_shapes, required_settings
+from optgen.compiler import IMPLEMENTATIONS, analyse
+from optgen.targets import catalogue
+
+__all__ = ["IMPLEMENTATIONS"]
+
+ROOT = Path(__file__).parent.parent
+WIDE = bool(os.environ.get("OPTGEN_WIDE"))
+"""Set by `make test-all`: sweep everything, where `make test` takes a sample."""
+SPECS = {spec.name: spec for file in catalogue() for spec in file.specs}
+needs_gpu = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="there is no CUDA GPU"
+)
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@functools.cache
+def algorithm(name):
+    return analyse(SPECS[name])
+
+
+def optimizer_class(name):
+    return SPECS[name].build()
+
+
+@functools.cache
+def required(name):
+    return required_settings(algorithm(name), optimizer_class(name))
+
+
+def shapes_for(name, shapes):
+    """Those of `shapes` that the spec takes."""
+    return accepted_shapes(optimizer_class(name), required(name), shapes)
+
+
+def make(name, params, **keywords):
+    """The optimizer, with its required arguments filled in, ready to step."""
+    optimizer = optimizer_class(name)(params, **required(name) | keywords)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
+def random_tensors(shapes, seed=0, dtype=torch.float32, device="cpu"):
+    random = torch.Generator().manual_seed(seed)
+    drawn = (
+        torch.randn(shape, generator=random, dtype=torch.float64) for shape in shapes
+    )
+    return [x.to(device, dtype) for x in drawn]
+
+
+def params_of(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def set_gradients(optimizer, seed):
+    """The same random gradients for the same seed, sparse where the optimizer needs that."""
+    params = params_of(optimizer)
+    sparse = getattr(getattr(optimizer, "rule", None), "sparse", None) == "only"
+    sparse |= isinstance(optimizer, torch.optim.SparseAdam)
+    grads = random_tensors([p.shape for p in params], 1000 + seed, torch.float64)
+    for p, grad in zip(params, grads, strict=True):
+        p.grad = grad.to(p).to_sparse(1) if sparse else grad.to(p)
+
+
+def take_steps(optimizer, steps):
+    """`steps` is a range, so that a resumed run can go on with the same gradients."""
+    for seed in steps:
+        set_gradients(optimizer, seed)
+        optimizer.step()

@@ -1,0 +1,120 @@
+"""Every spec, implementation, dtype and device against the reference interpreter."""
+
+import pytest
+import torch
+
+from optgen.checking.agreement import DTYPES, disagreement
+from optgen.checking.configurations import configurations
+from optgen.compiler import module_source
+from optgen.output.loaded import load_class
+from tests.support import (
+    DEVICES,
+    IMPLEMENTATIONS,
+    SPECS,
+    WIDE,
+    algorithm,
+    optimizer_class,
+    required,
+)
+
+EVERY = {name: {"implementation": name} for name in IMPLEMENTATIONS}
+FUSED = {"fused": EVERY["fused"]}
+COMPILED_IN_CI = (
+    "SGD", "AdamW", "RMSprop", "Adadelta", "RMSpropTF", "PlainRAdam", "NAdam", "Rprop",
+    "Lion", "CautiousAdamW", "Muon",
+)  # fmt: skip
+
+
+def assert_agreement(name, settings, variants, dtype, device, **more):
+    found = disagreement(
+        SPECS[name], optimizer_class(name), settings, variants, dtype, device, **more
+    )
+    assert {
+        key: finding for key, finding in found.items() if not finding.agrees
+    } == {}, settings
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", SPECS)
+def test_implementations_agree_with_the_reference(name, dtype, device):
+    settings = configurations(algorithm(name), optimizer_class(name), 4 if WIDE else 2)
+    if dtype is not torch.float64 and not WIDE:
+        settings = settings[-1:]
+    for each in settings:
+        assert_agreement(name, each, EVERY, dtype, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", SPECS)
+def test_capturable_agrees_with_the_reference_or_is_refused(name, device):
+    if algorithm(name).decomposes:
+        with pytest.raises(ValueError, match="cannot be capturable"):
+            optimizer_class(name)(
+                [torch.zeros(3, 3)], **required(name), capturable=True
+            )
+        return
+    variants = {key: keywords | {"capturable": True} for key, keywords in EVERY.items()}
+    settings = configurations(algorithm(name), optimizer_class(name), 1)[-1]
+    assert_agreement(name, settings, variants, torch.float64, device)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("name", SPECS)
+def test_fused_traces_whole(name):
+    """The kernels are compiled with `fullgraph=True`, so a graph break would raise."""
+    graphs = []
+
+    def record(graph, inputs, **options):
+        graphs.append(graph)
+        return graph
+
+    with torch.compiler.set_stance(force_backend=record):
+        assert_agreement(
+            name,
+            required(name),
+            FUSED,
+            torch.float64,
+            "cpu",
+            shapes=[(6, 6), (9, 9)],
+            steps=2,
+        )
+    assert 1 <= len(graphs) <= 2 * len(optimizer_class(name).rule.stages)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[] if n in COMPILED_IN_CI else [pytest.mark.wide])
+        for n in SPECS
+    ],
+)
+def test_fused_agrees_when_inductor_compiles_it(name, device):
+    settings = configurations(algorithm(name), optimizer_class(name), 1)[-1]
+    assert_agreement(name, settings, FUSED, torch.float32, device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    "implementation, right, wrong",
+    [
+        ("single", "v.addcmul_(g, g, value=s.", "v.addcmul_(g, g, value=-s."),
+        (
+            "foreach",
+            "addcdiv_(p, m, v_hat, value=s.",
+            "addcdiv_(p, m, v_hat, value=-s.",
+        ),
+        ("fused", "\n    p_3 = p_2 - ", "\n    p_3 = p_2 + "),
+        ("native", "real p_3 = p_2 - ", "real p_3 = p_2 + "),
+    ],
+)
+def test_a_planted_wrong_sign_is_caught(implementation, right, wrong, dtype):
+    source = module_source([SPECS["AdamW"]], "adamw", "optgen.runtime")
+    assert right in source
+    planted = load_class(source.replace(right, wrong, 1), "AdamW")
+    found = disagreement(SPECS["AdamW"], planted, {}, EVERY, dtype)
+    assert [name for name, finding in found.items() if not finding.agrees] == [
+        implementation
+    ]
