@@ -16,14 +16,6 @@ from optgen.output.stamps import fingerprint, stamped
 from optgen.targets import CATALOGUE, SpecFile
 
 _RUNTIME = "_runtime"
-_PACKAGE_EXPORTS = (
-    "LBFGS",
-    "OPTIMIZERS",
-    "Optimizer",
-    "get",
-    "lr_scheduler",
-    "swa_utils",
-)
 
 
 @dataclass(frozen=True)
@@ -144,7 +136,8 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
     _check_names(classes)
 
     command = options.command("TARGET")
-    if version or not any(stamp.support for stamp in kept.values()):
+    has_runtime = bool(version) or any(stamp.support for stamp in kept.values())
+    if version or not has_runtime:
         files |= dict.fromkeys(
             name for name in present if name.startswith(f"{_RUNTIME}/")
         )
@@ -153,18 +146,22 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
             text, "its support code", command, options.notice
         )
     files["__init__.py"] = stamped(
-        _package_init(classes), "the specs of this package", command, options.notice
+        _package_init(classes, has_runtime),
+        "the specs of this package",
+        command,
+        options.notice,
     )
     return files
 
 
-def _package_init(classes: dict[str, tuple[str, ...]]) -> str:
+def _package_init(classes: dict[str, tuple[str, ...]], has_runtime: bool) -> str:
     names = sorted(name for defined in classes.values() for name in defined)
     modules = {
         file.removesuffix(".py"): sorted(defined)
         for file, defined in sorted(classes.items())
     }
-    exported = sorted({*names, *_PACKAGE_EXPORTS})
     return _formatted(
-        render("package.py.jinja", modules=modules, classes=names, exported=exported)
+        render(
+            "package.py.jinja", modules=modules, classes=names, has_runtime=has_runtime
+        )
     )

@@ -5,12 +5,12 @@ from typing import Any
 
 from optgen import limits
 from optgen.backends import describing, interface
-from optgen.backends.c import c_source
 from optgen.backends.code import python_literal
 from optgen.backends.fused import glue_function, stage_function, stage_record
 from optgen.backends.hoisted import Hoisted
 from optgen.backends.inplace import InPlaceWriter
 from optgen.backends.names import Names
+from optgen.backends.native import native_sources
 from optgen.backends.templates import render
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
@@ -43,7 +43,8 @@ class _Parts:
 
 
 def _native(parts: _Parts) -> str:
-    return f"Native({parts.text('c', c_source(parts.algorithm, parts.schedule))})"
+    sources = native_sources(parts.algorithm, parts.schedule).items()
+    return f"Native({', '.join(parts.text(*source) for source in sources)})"
 
 
 BACK_ENDS: dict[str, Callable[[_Parts], str]] = {

@@ -131,10 +131,11 @@ def gather_scalars(body: Body) -> Body:
             else Let(
                 step.target,
                 transform(step.value, _regrouped),
-                getattr(step, "comments", ()),
+                step.comments,
             )
         )
         for step in body
+        if isinstance(step, Let | Branch)
     )
 
 

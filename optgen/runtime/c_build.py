@@ -81,7 +81,9 @@ def _is_private(folder: Path) -> bool:
 def _process_folder() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="optgen-"), os.getpid()
     atexit.register(
-        lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True)
+        lambda: (
+            shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None
+        )
     )
     return Path(folder)
 
