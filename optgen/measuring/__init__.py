@@ -1,0 +1,1 @@
+"""Step time and memory, for `optgen bench` and the benchmarks."""
