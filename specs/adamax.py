@@ -1,0 +1,29 @@
+from sympy import Abs, Max
+
+from optgen import State, optimizer
+
+
+@optimizer(
+    paper="Kingma and Ba, Adam: A Method for Stochastic Optimization, arXiv:1412.6980",
+    follows="torch.optim.Adamax",
+    keywords="foreach * maximize differentiable capturable",
+)
+def Adamax(
+    p, g, t,
+    m=State("exp_avg"), u=State("exp_inf"),
+    *, lr=2e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0,
+):
+    """Adam with a decaying maximum in place of the root mean square."""
+    beta1, beta2 = betas
+    assert lr >= 0, f"Invalid learning rate: {lr}"
+    assert eps >= 0, f"Invalid epsilon value: {eps}"
+    assert 0 <= beta1 < 1, f"Invalid beta parameter at index 0: {beta1}"
+    assert 0 <= beta2 < 1, f"Invalid beta parameter at index 1: {beta2}"
+    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
+
+    if weight_decay != 0:
+        g = g + weight_decay * p
+    m = beta1 * m + (1 - beta1) * g
+    u = Max(beta2 * u, Abs(g) + eps)
+    update = m / (1 - beta1**t) / u
+    p = p - lr * update
