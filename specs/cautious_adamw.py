@@ -1,0 +1,3 @@
+from optgen.specs import AdamW, cautious
+
+CautiousAdamW = AdamW.patched(cautious)

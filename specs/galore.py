@@ -1,0 +1,70 @@
+from sympy import Max, Min, sqrt
+
+from optgen import State, leading, ndim, numel, optimizer, reshape, shape, svd
+
+
+@optimizer(
+    paper="Zhao et al., GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection, arXiv:2403.03507",
+    follows="pytorch_optimizer.GaLore",
+    keywords="maximize foreach * rank update_proj_gap scale max_precondition_dim",
+    complex=False,
+)
+def GaLore(
+    p, g, t,
+    m=State("exp_avg"), v=State("exp_avg_sq"),
+    P=State(
+        "projector", dtype="float32", exact=True,
+        shape=lambda p, rank: (
+            Min(shape(p)[0], numel(p) // shape(p)[0]),
+            Min(shape(p)[0], numel(p) // shape(p)[0], rank),
+        ),
+    ),
+    M=State(
+        "projected_exp_avg",
+        shape=lambda p, rank: (
+            Max(shape(p)[0], numel(p) // shape(p)[0]),
+            Min(shape(p)[0], numel(p) // shape(p)[0], rank),
+        ),
+    ),
+    V=State(
+        "projected_exp_avg_sq",
+        shape=lambda p, rank: (
+            Max(shape(p)[0], numel(p) // shape(p)[0]),
+            Min(shape(p)[0], numel(p) // shape(p)[0], rank),
+        ),
+    ),
+    *, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.0, eps=1e-6,
+    rank=None, update_proj_gap=50, scale=1.0, max_precondition_dim=10000,
+):
+    """AdamW in the gradient's leading singular subspace, for the groups that have a `rank`."""
+    beta1, beta2 = betas
+    assert lr >= 0
+    assert 0 <= beta1 < 1 and 0 <= beta2 < 1
+    assert weight_decay >= 0
+    assert eps >= 0
+    assert rank is None or (rank >= 1 and rank % 1 == 0)
+    assert update_proj_gap >= 1 and update_proj_gap % 1 == 0
+    assert scale >= 0
+    assert max_precondition_dim >= 0
+
+    rows = shape(p)[0]
+    columns = numel(p) // rows
+    correction = sqrt(1 - beta2**t) / (1 - beta1**t)
+    if rank is not None and ndim(p) > 1 and Min(rows, columns) <= max_precondition_dim:
+        G = reshape(g, (rows, -1))
+        tall = rows >= columns
+        if t == 1 or t % update_proj_gap == 0:
+            left, _, right = svd(G)
+            P = leading(right if tall else left, rank)
+        projected = (G if tall else G.T) @ P
+        M = beta1 * M + (1 - beta1) * projected
+        V = beta2 * V + (1 - beta2) * projected**2
+        N = scale * correction * M / (sqrt(V) + eps)
+        update = reshape(N @ P.T if tall else P @ N.T, shape(p))
+    else:
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        update = correction * m / (sqrt(v) + eps)
+    p = p - lr * update
+    if weight_decay != 0:
+        p = (1 - lr * weight_decay) * p

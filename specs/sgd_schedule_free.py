@@ -1,0 +1,58 @@
+from sympy import Max
+
+from optgen import Shared, State, optimizer
+
+NOT_TRAINING = "call `optimizer.train()` before `step()`, and again after each `eval()`"
+
+
+def train(p, z, training, momentum):
+    """Moves the parameters to where gradients are taken. Call it before training."""
+    if not training:
+        p = p + (1 - momentum) * (z - p)
+    training = True
+
+
+def eval(p, z, training, momentum):
+    """Moves the parameters to their average. Call it before evaluating or saving."""
+    if training:
+        p = p + (1 - 1 / momentum) * (z - p)
+    training = False
+
+
+def averaging(t, lr, lr_max, weight_sum, warmup_steps, r, weight_lr_power):
+    """The step size, this step's share of the average, and the two running values."""
+    step_size = lr * t / warmup_steps if t < warmup_steps else lr
+    lr_max = Max(lr_max, step_size)
+    weight = t**r * lr_max**weight_lr_power
+    weight_sum = weight_sum + weight
+    return step_size, weight / weight_sum if weight_sum > 0 else 0, lr_max, weight_sum
+
+
+@optimizer(
+    paper="Defazio et al., The Road Less Scheduled, arXiv:2405.15682",
+    follows="schedulefree.SGDScheduleFree",
+    methods=(train, eval),
+    unpatchable={"weight_decay": "a decay has to move `z` as well as the parameter"},
+)
+def SGDScheduleFree(
+    p, g, t,
+    z=State("z", init=lambda p: p, exact=True),
+    lr_max=State("lr_max", shape="scalar", dtype="float64"),
+    weight_sum=State("weight_sum", shape="scalar", dtype="float64"),
+    training=Shared("train_mode", False),
+    *, lr=1.0, momentum=0.9, weight_decay=0, warmup_steps=0, r=0.0, weight_lr_power=2,
+):
+    """SGD that averages its iterates, in place of a learning-rate schedule."""
+    assert lr >= 0
+    assert 0 < momentum < 1
+    assert weight_decay >= 0
+    assert warmup_steps >= 0
+    assert weight_lr_power >= 0
+    assert training, NOT_TRAINING
+
+    step_size, share, lr_max, weight_sum = averaging(
+        t, lr, lr_max, weight_sum, warmup_steps, r, weight_lr_power
+    )
+    update = g + weight_decay * p if weight_decay != 0 else g
+    p = p + share * (z - p) - step_size * (1 - momentum * (1 - share)) * update
+    z = z - step_size * update

@@ -1,0 +1,83 @@
+from sympy import Max, sqrt
+
+from optgen import State, eigh, eye, first, ndim, numel, optimizer, reshape, shape
+
+
+def inverse_root(statistic, two_sided, floor):
+    """The power -1/4 for one of two sides, or -1/2 for a side on its own."""
+    values, vectors = eigh(statistic)
+    root = sqrt(Max(values, floor))
+    return (vectors / (sqrt(root) if two_sided else root)) @ vectors.T
+
+
+@optimizer(
+    paper="Gupta et al., Shampoo: Preconditioned Stochastic Tensor Optimization, arXiv:1802.09568",
+    follows="pytorch_optimizer.Shampoo",
+    keywords="maximize * max_precondition_dim",
+    complex=False,
+)
+def Shampoo(
+    p, g, t,
+    b=State("momentum_buffer"),
+    L=State(
+        "pre_cond_0", dtype="float32", exact=True,
+        init=lambda p, matrix_eps: matrix_eps * eye(shape(p)[0]),
+        shape=lambda p: (shape(p)[0], shape(p)[0]),
+    ),
+    L_root=State(
+        "inv_pre_cond_0", dtype="float32", exact=True,
+        shape=lambda p: (shape(p)[0], shape(p)[0]),
+    ),
+    R=State(
+        "pre_cond_1", dtype="float32", exact=True,
+        init=lambda p, matrix_eps: matrix_eps * eye(numel(p) // shape(p)[0]),
+        shape=lambda p: (numel(p) // shape(p)[0], numel(p) // shape(p)[0]),
+    ),
+    R_root=State(
+        "inv_pre_cond_1", dtype="float32", exact=True,
+        shape=lambda p: (numel(p) // shape(p)[0], numel(p) // shape(p)[0]),
+    ),
+    diagonal=State("diagonal", init=lambda matrix_eps: matrix_eps, dtype="float32"),
+    *, lr=1e-3, momentum=0.0, weight_decay=0.0, weight_decouple=False, fixed_decay=False,
+    preconditioning_compute_steps=1, matrix_eps=1e-6, max_precondition_dim=10000,
+):
+    """Full-matrix AdaGrad, with one factor for the rows and one for the columns."""
+    assert lr >= 0
+    assert 0 <= momentum < 1
+    assert weight_decay >= 0
+    assert preconditioning_compute_steps >= 1 and preconditioning_compute_steps % 1 == 0
+    assert matrix_eps > 0
+    assert max_precondition_dim >= 0
+
+    rows = shape(p)[0]
+    left = rows <= max_precondition_dim
+    right = ndim(p) > 1 and numel(p) // rows <= max_precondition_dim
+    refresh = t == 1 or t % preconditioning_compute_steps == 0
+    if weight_decay != 0:
+        if weight_decouple:
+            p = (1 - (1 if fixed_decay else lr) * weight_decay) * p
+        else:
+            g = g + weight_decay * p
+    if momentum != 0:
+        b = g if first(b) else momentum * b + (1 - momentum) * g
+        direction = b
+    else:
+        direction = g
+    if left or right:
+        G = reshape(g, (rows, -1))
+        D = reshape(direction, (rows, -1))
+        if left:
+            L = L + G @ G.T
+            if refresh:
+                L_root = inverse_root(L, right, matrix_eps)
+            D = L_root @ D
+        if right:
+            R = R + G.T @ G
+            if refresh:
+                R_root = inverse_root(R, left, matrix_eps)
+            D = D @ R_root
+        update = reshape(D, shape(p))
+    else:
+        diagonal = diagonal + g**2
+        update = direction / sqrt(diagonal)
+    p = p - lr * update
