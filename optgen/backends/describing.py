@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from optgen.backends.code import function, python_literal, python_tuple
+from optgen.backends.code import Code, function, python_literal, python_tuple
 from optgen.backends.graph import GraphWriter
 from optgen.backends.hoisted import Hoisted, HostWriter
 from optgen.backends.names import Names
@@ -78,15 +78,32 @@ def _write_check(writer: HostWriter, requirement: Requirement, error: str) -> No
     test, *values = writer.values(
         [requirement.test, *(part for part in message if isinstance(part, Node))]
     )
-    template = "".join(
-        p.replace("{", "{{").replace("}", "}}") if isinstance(p, str) else "{}"
-        for p in message
-    )
+    remaining = iter(values)
+    pieces = [
+        _in_f_string(part) if isinstance(part, str) else _field(writer, next(remaining))
+        for part in message
+    ]
     if shown:
-        template += f" (got {', '.join(f'{name}={{!r}}' for name in shown)})"
-    arguments = ", ".join([*(value.text for value in values), *shown.values()])
-    text = f"{template!r}.format({arguments})" if arguments else repr(template.format())
+        got = ", ".join(f"{name}={{{code}!r}}" for name, code in shown.items())
+        pieces.append(f" (got {got})")
+    text = (
+        f'f"{"".join(pieces)}"' if values or shown else repr("".join(map(str, message)))
+    )
     writer.lines += [f"if violated({test.text}):", f"    raise {error}({text})"]
+
+
+def _in_f_string(text: str) -> str:
+    special = {"{": "{{", "}": "}}", '"': '\\"'}
+    return "".join(special.get(c) or repr(c)[1:-1] for c in text)
+
+
+def _field(writer: HostWriter, value: Code) -> str:
+    """Before Python 3.12, an f-string's fields can hold only some expressions."""
+    if any(c in value.text for c in '"\\#{}'):
+        name = writer.names.fresh("shown")
+        writer.lines.append(f"{name} = {value.text}")
+        return f"{{{name}}}"
+    return f"{{{value.text}}}"
 
 
 class _WholeWriter:

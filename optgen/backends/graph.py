@@ -22,6 +22,11 @@ from optgen.operations import OPERATIONS
 _ON_STACK = {"whole": "of", "lift": "lift", "reshape": "reshape", "eye": "eye"}
 
 
+def _is_costly(node: Node) -> bool:
+    """Such work is skipped where it is not needed. Work on scalars is always done."""
+    return any(n.kind >= Kind.SHAPED for n in (node, *node.args))
+
+
 class GraphWriter:
     """Appends to `lines`. A value that is not needed is None, or 0.0 for a scalar."""
 
@@ -60,7 +65,11 @@ class GraphWriter:
             self._named.update(
                 arg
                 for arg in tensor_args(node)
-                if node.op == "loop" or need.get(arg) is not need.get(node)
+                if node.op == "loop"
+                or need.get(arg) is not need.get(node)
+                or need.get(arg) is not TRUE
+                and _is_costly(arg)
+                and not _is_costly(node)
             )
 
     def graph(self, roots: list[tuple[Node, Node]]) -> list[Code]:
@@ -80,10 +89,9 @@ class GraphWriter:
     def define(self, node: Node) -> None:
         if node in self.known or node.op == "var":
             return
-        costly = any(n.kind >= Kind.SHAPED for n in (node, *node.args))
         guard = (
             condition(self.need[node])
-            if costly
+            if _is_costly(node)
             else node.args[1] if node.op == "total" else TRUE
         )
         if node.op == "loop":

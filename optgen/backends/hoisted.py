@@ -62,10 +62,10 @@ class HostWriter:
         wanted = set(roots if named else ())
         for node in nodes:
             code = self._operation(node)
-            spec_name = node in self.algorithm.host_names and node.type is not Type.RAW
-            worth_a_name = (
-                uses[node] > 1 or spec_name or len(code.text) > LONGEST_INLINE
-            )
+            known = uses[node] > 1 or node in self.algorithm.host_names
+            # An unpacked hyperparameter leaves its name to the number made of it.
+            unpacked = node.op == "item" and node.args[0].op == "hyper"
+            worth_a_name = known and not unpacked or len(code.text) > LONGEST_INLINE
             if node in wanted or node.args and worth_a_name:
                 self.lines.append(f"{self.name(node)} = {code.text}")
                 code = Code(self.name(node))

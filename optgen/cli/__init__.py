@@ -5,10 +5,15 @@ import sys
 from collections.abc import Sequence
 
 from optgen import __version__
-from optgen.cli import generate, listing, verify
+from optgen.cli import explain, generate, listing, verify
 from optgen.errors import OptgenError, SpecError
 
-_COMMANDS = {"generate": generate, "verify": verify, "list": listing}
+_COMMANDS = {
+    "generate": generate,
+    "verify": verify,
+    "explain": explain,
+    "list": listing,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -206,7 +206,7 @@ class _Scheduler:
                 if n.kind is Kind.SHAPED and not self._inlines(n)
             },
             tuple(dict.fromkeys(scalars)),
-            tuple(dict.fromkeys(s for s in switches if s.op != "const")),
+            tuple(dict.fromkeys(s for s in switches if s is not TRUE)),
         )
 
     def _is_switch(self, test: Node) -> bool:

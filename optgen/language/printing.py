@@ -20,7 +20,7 @@ _ATOM = 9
 
 def display_name(name: str) -> str:
     """A symbol's name without what only keeps it unique."""
-    name = re.sub(r"^_#?(\d*)\.value$", r"value\1", name)
+    name = re.sub(r"^_#?(\d*)\.value$", r"value\1", name.removeprefix("."))
     return re.sub(r"\.return(?:#(\d+))?$", r"\1", re.sub(r"#(\d+)\.", r"\1.", name))
 
 
@@ -70,11 +70,23 @@ def equation_text(equation: Equation) -> str:
     return f"{display_name(equation.target)} = {expression_text(equation.value)}"
 
 
+def _is_unpacked(value: Expr) -> bool:
+    """Whether `value` is one of the parts in `a, b = whole`."""
+    name, args = split(value)
+    return name == "item" and len(args) == 3 and args[2] > 1
+
+
 def block_lines(block: Block) -> list[str]:
     """The equations of `block`, without its asserts."""
-    lines = []
+    lines, unpacked = [], []
     for statement in block:
         match statement:
+            case Equation(target=target, value=value) if _is_unpacked(value):
+                whole, index, count = split(value)[1]
+                unpacked.append(display_name(target))
+                if index == count - 1:
+                    lines.append(f"{', '.join(unpacked)} = {expression_text(whole)}")
+                    unpacked = []
             case Equation():
                 lines.append(equation_text(statement))
             case Choice():

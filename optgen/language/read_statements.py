@@ -1,6 +1,7 @@
 """From Python statements to equations, choices, loops and checks."""
 
 import ast
+import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType
@@ -11,7 +12,7 @@ from sympy import Expr
 from optgen import limits
 from optgen.errors import SpecError
 from optgen.language.expressions import call, literal, split
-from optgen.language.program import Block, Check, Choice, Repeat
+from optgen.language.program import Block, Check, Choice, Equation, Repeat, walk
 from optgen.language.read_expressions import Argument, ExpressionReader, bind
 from optgen.language.scope import Budget, Outer, Scope
 from optgen.language.source import Source
@@ -37,6 +38,8 @@ class StatementReader(ExpressionReader):
         super().__init__(scope, budget)
         self.unpacked: dict[str, tuple[str, ...]] = {}
         self._result: Expr | None = None
+        self._checking = False
+        """Whether the call being read is a statement, and so need return nothing."""
 
     def body(self, statements: list[ast.stmt]) -> Block:
         with self.nested() as block:
@@ -55,6 +58,8 @@ class StatementReader(ExpressionReader):
                 value = self.value(source)
                 if len(targets) > 1:
                     value = self.hold(value, node)
+                elif isinstance(targets[0], ast.Name):
+                    value = self._just_returned(value)
                 for target in targets:
                     self._assign(target, value, source)
             case ast.AnnAssign(target=target, value=ast.expr() as source):
@@ -73,11 +78,30 @@ class StatementReader(ExpressionReader):
                     Check(self.value(test), self._message(message), position)
                 )
             case ast.Expr(value=source):
-                self.value(source)
-                raise SpecError("this value is not used; write `name = ...`")
+                self._call_of_asserts(source)
             case _:
                 default = "this statement is not in the spec language"
                 raise SpecError(_REMEDIES.get(type(node), default))
+
+    def _just_returned(self, value: Expr) -> Expr:
+        """In `x = helper(...)`, what the helper returns needs no name of its own."""
+        last = self.block[-1] if self.block else None
+        name = getattr(value, "name", "")
+        if (
+            isinstance(last, Equation)
+            and last.target == name
+            and name.endswith(".return")
+        ):
+            self.block.pop()
+            return last.value
+        return value
+
+    def _call_of_asserts(self, node: ast.expr) -> None:
+        start, self._checking = len(self.block), True
+        value, self._checking = self.value(node), False
+        checks = any(isinstance(s, Check) for s in walk(tuple(self.block[start:])))
+        if value != literal(None) or not checks:
+            raise SpecError("this value is not used; write `name = ...`")
 
     def _assign(self, target: ast.expr, value: Expr, source: ast.expr) -> None:
         if isinstance(target, ast.Name):
@@ -86,6 +110,10 @@ class StatementReader(ExpressionReader):
         if not isinstance(target, ast.Tuple | ast.List):
             message = "only a name can be assigned; to choose elements write `a if test else b`"
             raise self.scope.source.error(target, message)
+        if not all(isinstance(element, ast.Name) for element in target.elts):
+            raise self.scope.source.error(
+                target, "unpack into plain names: `a, b = ...`"
+            )
         count = len(target.elts)
         kind, items = split(value)
         if kind == "tuple":
@@ -94,7 +122,7 @@ class StatementReader(ExpressionReader):
             # Held first, so that `a, b = b, a` swaps.
             changed = {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
             symbols = {
-                self.scope.bound.get(n) or sympy.Symbol(self.scope.prefix + n)
+                self.scope.bound.get(n) or sympy.Symbol(self.scope.symbol(n))
                 for n in changed
             }
             parts = [
@@ -214,6 +242,7 @@ class StatementReader(ExpressionReader):
         given = bind(function, args, named)
         scope = Scope(source, tree, self.budget.prefix(name.strip("<>")))
         scope.callers = (*self.scope.callers, function)
+        scope.rename = functools.cache(self.budget.private)
         helper = StatementReader(scope, self.budget)
         for argument, declared in inspect.signature(function).parameters.items():
             meaning = given.get(argument, Outer(declared.default))
@@ -225,6 +254,9 @@ class StatementReader(ExpressionReader):
             body: list[ast.stmt] = [ast.copy_location(ast.Return(tree.body), tree.body)]
         else:
             body = tree.body
+        if self._checking and not any(map(_returns, body)):
+            self.block.extend([*helper.block, *helper.body(body)])
+            return literal(None)
         self.block.extend([*helper.block, *helper._until_return(body)])
         return helper._result
 

@@ -41,10 +41,21 @@ def _docstring(source: Source) -> str:
     return inspect.cleandoc(source.function.__doc__ or "")
 
 
+def _names_in(tree: ast.AST) -> list[str]:
+    return [
+        node.id if isinstance(node, ast.Name) else node.arg
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name | ast.arg)
+    ]
+
+
 class _SpecReader:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self.budget = Budget()
+        sources = [definition.source, *(patch.source for patch in definition.patches)]
+        self.budget = Budget(
+            shown={name for s in sources for name in _names_in(s.tree)}
+        )
         self.stored: list[Stored] = []
         self.hyperparameters: dict[str, Hyperparameter] = {}
         self.signature = Signature(definition.source)

@@ -2,7 +2,9 @@
 
 import ast
 import builtins
+import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +32,8 @@ class Budget:
     terms: int = 0
     depth: int = 0
     labels: Counter[str] = field(default_factory=Counter)
+    shown: set[str] = field(default_factory=set)
+    """The names that the equations show, which a helper's must not look like."""
 
     def spend(self, statements: int = 0, terms: int = 0) -> None:
         self.statements += statements
@@ -46,6 +50,13 @@ class Budget:
         count = self.labels[label]
         return f"{label}." if count == 1 else f"{label}#{count}."
 
+    def private(self, name: str) -> str:
+        """A helper's own symbol. It prints without the dot, which hides it from patches."""
+        numbered = (f"{name}_{count}" for count in itertools.count(2))
+        free = next(n for n in itertools.chain([name], numbered) if n not in self.shown)
+        self.shown.add(free)
+        return f".{free}"
+
 
 @dataclass
 class Scope:
@@ -58,6 +69,8 @@ class Scope:
     partly_defined: dict[str, str] = field(default_factory=dict)
     """For each name that only some paths set, the remedy."""
     callers: tuple[Any, ...] = ()
+    rename: Callable[[str], str] | None = None
+    """Gives each name its symbol, in place of `prefix`."""
 
     def __post_init__(self) -> None:
         self.outer = self.source.outer_names()
@@ -67,17 +80,20 @@ class Scope:
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
         }
 
+    def symbol(self, name: str) -> str:
+        return self.rename(name) if self.rename else self.prefix + name
+
     def define(self, name: str) -> str:
         """The symbol that an assignment to `name` sets."""
         self.defined.add(name)
         meaning = self.bound.get(name)
-        return meaning.name if isinstance(meaning, sympy.Symbol) else self.prefix + name
+        return meaning.name if isinstance(meaning, sympy.Symbol) else self.symbol(name)
 
     def look_up(self, name: str) -> sympy.Expr | Outer:
         if name in self.bound:
             return self.bound[name]
         if name in self.defined:
-            return sympy.Symbol(self.prefix + name)
+            return sympy.Symbol(self.symbol(name))
         if name in self.partly_defined:
             raise SpecError(f"`{name}` {self.partly_defined[name]}")
         if name in self.assigned:
