@@ -1,6 +1,7 @@
 """DTensors: which part of a parameter this rank holds, and sums between ranks."""
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,26 @@ def placed_like(tensor: Any, p: Any) -> Any:
             tensor = torch.empty_like(p, dtype=tensor.dtype)
             local_shard(tensor).copy_(part.wait())
     return tensor
+
+
+def refuse_hidden_parameters(name: str) -> None:
+    """Refuses a constructor call from ZeRO, which passes on only this rank's parameters.
+
+    It keeps `process_group` for itself and marks nothing, so only the caller shows it.
+    """
+    module = sys.modules.get("torch.distributed.optim")
+    zero = getattr(module, "ZeroRedundancyOptimizer", None)
+    frame = inspect.currentframe()
+    while zero and frame:
+        code = frame.f_code
+        caller = frame.f_locals.get("self") if code.co_name == "__init__" else None
+        if isinstance(caller, zero) and getattr(caller, "world_size", 1) > 1:
+            raise ValueError(
+                f"{name} has a sum over parameters, but ZeroRedundancyOptimizer shows each "
+                "rank only its own; pass optimizer_class=functools.partial("
+                f"{name}, process_group=torch.distributed.group.WORLD)"
+            )
+        frame = frame.f_back
 
 
 class Exchange(NamedTuple):

@@ -1,0 +1,34 @@
+from optgen.specs.muon import orthogonalized
+from sympy import Max, sqrt
+
+from optgen import State, ndim, numel, optimizer, reshape, shape
+
+
+@optimizer(
+    paper="Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024",
+    step=None,
+)
+def FlatMuon(
+    p, g, t,
+    b=State("momentum_buffer"),
+    *, lr=1e-3, weight_decay=0.1, momentum=0.95, nesterov=True,
+    ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7, ns_steps=5, adjust_lr_fn=None,
+):
+    """Muon for convolution kernels too: each is a matrix with a row for an output channel."""
+    assert lr >= 0
+    assert momentum >= 0
+    assert weight_decay >= 0
+    assert ns_steps < 100
+    assert adjust_lr_fn in (None, "original", "match_rms_adamw")
+    assert ndim(p) >= 2, f"FlatMuon needs two dimensions or more, but a parameter has size {shape(p)}"
+
+    rows = shape(p)[0]
+    columns = numel(p) // Max(rows, 1)
+    b = b + (1 - momentum) * (g - b)
+    direction = reshape(g + momentum * (b - g) if nesterov else b, (rows, columns))
+    if adjust_lr_fn == "match_rms_adamw":
+        ratio = 0.2 * sqrt(Max(rows, columns))
+    else:
+        ratio = sqrt(Max(1, rows / Max(columns, 1)))
+    update = reshape(orthogonalized(direction, rows > columns, ns_coefficients, ns_steps, eps), shape(p))
+    p = (1 - lr * weight_decay) * p - lr * ratio * update
