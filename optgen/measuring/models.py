@@ -8,7 +8,14 @@ def _gpt2(width: int = 768, layers: int = 12) -> list[Shape]:
         return [(inputs * width, outputs * width), (outputs * width,)]
 
     layer_norm: list[Shape] = [(width,), (width,)]
-    layer = [*layer_norm, *linear(1, 3), *linear(1, 1), *layer_norm, *linear(1, 4), *linear(4, 1)]
+    layer = [
+        *layer_norm,
+        *linear(1, 3),
+        *linear(1, 1),
+        *layer_norm,
+        *linear(1, 4),
+        *linear(4, 1),
+    ]
     return [(50257, width), (1024, width), *layer * layers, *layer_norm]
 
 
@@ -18,7 +25,11 @@ def _resnet50() -> list[Shape]:
     for stage, blocks in enumerate((3, 4, 6, 3)):
         narrow, wide = 64 << stage, 256 << stage
         for _ in range(blocks):
-            convolutions += [(narrow, channels, 1), (narrow, narrow, 3), (wide, narrow, 1)]
+            convolutions += [
+                (narrow, channels, 1),
+                (narrow, narrow, 3),
+                (wide, narrow, 1),
+            ]
             if channels != wide:
                 convolutions.append((wide, channels, 1))
             channels = wide

@@ -10,11 +10,21 @@ from torch import Tensor
 _SHORTEST_TURN = 0.02
 
 
-def parameters(shapes: Sequence[Sequence[int]], dtype: torch.dtype = torch.float32, device: str = "cpu") -> list[Tensor]:
+def parameters(
+    shapes: Sequence[Sequence[int]],
+    dtype: torch.dtype = torch.float32,
+    device: str = "cpu",
+) -> list[Tensor]:
     """Random parameters with gradients."""
     params: list[Tensor] = []
     for shape in shapes:
-        params.append(torch.nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device=device).uniform_(-0.1, 0.1)))
+        params.append(
+            torch.nn.Parameter(
+                torch.empty(tuple(shape), dtype=dtype, device=device).uniform_(
+                    -0.1, 0.1
+                )
+            )
+        )
         params[-1].grad = torch.empty_like(params[-1]).uniform_(-0.01, 0.01)
     return params
 
@@ -30,7 +40,9 @@ def seconds(step: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def alternate(steps: Mapping[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+def alternate(
+    steps: Mapping[str, Callable[[], object]], rounds: int = 9
+) -> dict[str, float]:
     """The median seconds of a call of each, after three calls to warm up."""
     calls = {}
     for name, step in steps.items():

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ class BackwardSteps:
         self.active = False
         self._unhook()
 
-    def __enter__(self) -> "BackwardSteps":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

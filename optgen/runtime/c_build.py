@@ -121,6 +121,7 @@ def _compile(command: tuple[str, ...], source: str) -> bytes:
                 text=True,
                 errors="replace",
                 stdin=subprocess.DEVNULL,
+                check=False,
             )
             if done.returncode == 0 and library.exists():
                 return library.read_bytes()

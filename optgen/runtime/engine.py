@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, MutableMapping, Sequence
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .meeting import Meeting
 from .planning import Plan, Planner, Request, is_void, remember, settings_of
 from .rule import Entry, Facts, Group, Rule
 from .scalars import Value, widest_dtype
-from .shards import is_sharded, local
+from .shards import is_sharded, local, refuse_hidden_parameters
 from .states import LAST_FLOAT32_STEP, real_view
 
 State = MutableMapping[Any, Any]
@@ -59,6 +59,8 @@ def readable(rule: Rule, group: Group, device: torch.device | None = None) -> Gr
 class Engine:
     def __init__(self, rule: Rule, choice: Choice, process_group: Any = None) -> None:
         self.rule, self.choice, self.process_group = rule, choice, process_group
+        if rule.totals and process_group is None:
+            refuse_hidden_parameters(rule.name)
         self.plans: dict[Any, Plan] = {}
         self.routes: dict[int, Batch] = {}
         """By a parameter's position, the batch that last stepped it."""
@@ -136,7 +138,7 @@ class Engine:
                 if group.get("capturable")
                 else grad_scale.item()
             )
-        entries = [state.get(p, _NO_ENTRY) for p in request.params]
+        entries = _entries(state, request.params)
         plan = self.plans.get(request.positions[0])
         if (
             plan
@@ -196,6 +198,13 @@ class Engine:
                     for index, job in wave
                 ]
             )
+
+
+def _entries(state: State, params: list[Tensor]) -> list[Entry]:
+    # A tensor's hash is a Python call; the state of a single group is in its order.
+    if len(state) == len(params) and all(map(is_, state, params)):
+        return list(state.values())
+    return [state.get(p, _NO_ENTRY) for p in params]
 
 
 def _waves(jobs: list[tuple[int, Job]]) -> Iterator[list[tuple[int, Job]]]:

@@ -95,14 +95,14 @@ def sharing_memory(owned: Sequence[Sequence[Tensor]]) -> set[int]:
     return found
 
 
-def as_one(tensors: Sequence[Tensor], pointers: Sequence[int]) -> Tensor | None:
-    """One flat view of dense tensors that follow each other in one storage."""
-    first, last = tensors[0], tensors[-1]
-    address, width = pointers[0], first.element_size()
-    for tensor, pointer in zip(tensors, pointers, strict=True):
-        if pointer != address:
-            return None
-        address += tensor.numel() * width
-    if first.untyped_storage().data_ptr() != last.untyped_storage().data_ptr():
-        return None
-    return first.as_strided(((address - pointers[0]) // width,), (1,))
+def are_adjacent(tensors: Sequence[Tensor]) -> bool:
+    """Whether dense tensors follow each other in one storage."""
+    address = tensors[0].data_ptr()
+    for tensor in tensors:
+        if tensor.data_ptr() != address:
+            return False
+        address += extent(tensor)
+    return (
+        tensors[0].untyped_storage().data_ptr()
+        == tensors[-1].untyped_storage().data_ptr()
+    )

@@ -24,6 +24,7 @@ from .layouts import (
     overlaps_itself,
     sharing_memory,
 )
+from .packs import SMALL_TENSOR, packed_copies
 from .precision import FLOATS, Format, compute_dtype
 from .rule import Entry, Group, Rule
 from .scalars import Value
@@ -40,7 +41,6 @@ from .states import (
     step_storage,
     working_shape,
 )
-from .torch_kernels import SMALL_TENSOR, packed_copies
 from .torch_private import same_metadata
 
 _COPIED_CAPACITY = 1 << 19
@@ -191,7 +191,7 @@ class Planner:
                 index, merged[index], new, group, index in entangled, implementations
             )
             sorted_out.setdefault(traits, []).append(index)
-        turn = 0
+        turn = positions[0]
         for traits, members in sorted_out.items():
             for part in self._within_capacity(traits, members):
                 if traits.implementation.name == "fused" and not traits.note:

@@ -5,25 +5,20 @@ schedule nor the step count can make it compile again.
 """
 
 import functools
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .jobs import CPU_PIECE, DEVICE_PIECE, Job, Operand, pieces
-from .layouts import as_one, flat, has_memory
+from .compiled import CompiledKernel
+from .jobs import CPU_PIECE, DEVICE_PIECE
 from .noise import counter_start
+from .packs import Pack, packs_of
 from .precision import decode, encode
 from .rule import Output, Stage
-from .stacks import reduce_segments, upload
 from .staged import Launch, Window
 from .torch_private import mark_length_dynamic
-
-SMALL_TENSOR = 1 << 16
-"""Tensors with fewer elements cost less to copy together than to call for."""
-PACK_SIZE = 1 << 19
 
 
 class Variant(NamedTuple):
@@ -89,17 +84,8 @@ _eager_kernel = functools.cache(_kernel_for)
 
 
 @functools.cache
-def _compiled_kernel(variant: Variant, *_: Any) -> Callable[..., list[Tensor]]:
-    kernel: Any = _kernel_for(variant)
-    # Dynamo counts recompilations, and remembers sizes, by code object and by name.
-    name = f"{variant.stage.function.__name__}_{_compiled_kernel.cache_info().currsize}"
-    own = types.FunctionType(
-        kernel.__code__.replace(co_name=name),
-        kernel.__globals__,
-        closure=kernel.__closure__,
-    )
-    # Without dynamic threads, a small first tensor would fix the kernel at one thread.
-    return torch.compile(own, fullgraph=True, options={"cpp.dynamic_threads": True})
+def _compiled_kernel(variant: Variant, *_: Any) -> CompiledKernel:
+    return CompiledKernel(_kernel_for(variant), variant.stage.function.__name__)
 
 
 def _expanded(window: Window, members: slice, dtype: torch.dtype) -> Tensor:
@@ -137,9 +123,12 @@ class _Calls:
         self.cpu = job.batch.device.type == "cpu"
         varying = any(isinstance(x, Tensor) and x.numel() > 1 for x in launch.scalars)
         self.per_parameter = varying or any(w and not w.reduced for w in launch.results)
-        self.pack = pack and not self.dithers and not (self.cpu and self.per_parameter)
-        self.pack &= job.batch.ordinary and not (
-            self.per_parameter and job.group.get("capturable")
+        # On the CPU, a second graph for scalars per element would cost more than it saves.
+        self.pack = (
+            pack
+            and not self.dithers
+            and not (self.cpu and self.per_parameter)
+            and job.batch.ordinary
         )
         switches = tuple(bool(job.scalars.switches[i]) for i in stage.switches)
         self.variant = Variant(
@@ -150,33 +139,25 @@ class _Calls:
             if compiled or self.pack and varying
             else None
         )
+        self.common_scalars = None if varying else self._scalars_of(0)
+        self.repeats = self.cpu and bool(self.stored) and not self.dithers
         self.kernels: dict[tuple[bool, bool], Callable[..., list[Tensor]]] = {}
 
     def run(self) -> None:
         sizes = self.job.sizes
-        small = (
-            [i for i, n in enumerate(sizes) if 0 < n < SMALL_TENSOR]
-            if self.pack
-            else []
-        )
-        if self.job.batch.rule.shaped or len(small) < 2:
-            small = small if len(small) == len(sizes) > 1 else []
-        for members, _, _ in pieces(
-            [sizes[i] for i in small], PACK_SIZE if self.cpu else DEVICE_PIECE
-        ):
-            self._packed(small[members])
+        packs, alone = packs_of(self.job) if self.pack else ([], range(len(sizes)))
+        for pack in packs:
+            self._packed(pack)
+        limit = 1 << 62
         # Compiled code has no temporaries, unless it rounds; eager code has many.
-        cut = (
+        if (
             self.stored
             and not self.launch.inputs
+            and self.job.batch.ordinary
             and (self.dithers or not self.compiled)
-        )
-        limit = (
-            (CPU_PIECE << 2 * self.compiled if self.cpu else DEVICE_PIECE)
-            if cut and self.job.batch.ordinary
-            else 1 << 62
-        )
-        for index in sorted(set(range(len(sizes))).difference(small)):
+        ):
+            limit = CPU_PIECE << 2 * self.compiled if self.cpu else DEVICE_PIECE
+        for index in alone:
             for start in range(0, sizes[index], limit):
                 self._single(index, start, min(start + limit, sizes[index]))
 
@@ -191,46 +172,47 @@ class _Calls:
     ) -> list[Tensor]:
         # Dynamo would compile again for one element, or for a single block of codes.
         compiled = self.compiled and all(
-            len(x) > 1 for x in (data[0], *extras) if x is not None
+            x is None or x.numel() > 1 for x in (data[0], *extras)
         )
-        if compiled:
+        pointers = [x.data_ptr() for x in data if x is not None] if compiled else []
+        if len(set(pointers)) < len(
+            pointers
+        ):  # A gradient that is a state, or its parameter.
+            data[1] = data[1].clone()
+        kernel = self.kernels.get((compiled, packed))
+        if self.repeats and isinstance(kernel, CompiledKernel) and kernel.repeatable:
+            kernel.again(data, extras, inputs, scalars, counters, self.job.skip)
+            return []
+        if compiled:  # Dynamo would specialise on the shape of a view's base.
             data, extras, inputs = (
                 [x if x is None else x.detach() for x in xs]
                 for xs in (data, extras, inputs)
             )
-            if data[1] is not None and any(
-                x is not None and x.data_ptr() == data[1].data_ptr()
-                for x in (data[0], *data[2:])
-            ):
-                data[1] = data[1].clone()
-        if (compiled, packed) not in self.kernels:
+        if kernel is None:
             variant = self.variant._replace(packed=packed)
             others = (
                 self.job.batch.device,
                 self.job.skip is None,
                 tuple(x is None for x in inputs),
             )
-            self.kernels[compiled, packed] = (
+            kernel = (
                 _compiled_kernel(variant, *others)
                 if compiled
                 else _eager_kernel(variant)
             )
-            if compiled:
-                for tensor in (
-                    *data,
-                    *extras,
-                    *inputs,
-                    *(scalars if isinstance(scalars, list) else ()),
-                ):
-                    if tensor is not None:
-                        mark_length_dynamic(tensor)
-        return self.kernels[compiled, packed](
-            data, extras, inputs, scalars, counters, self.job.skip
-        )
+            self.kernels[compiled, packed] = kernel
+            for tensor in (
+                (*data, *extras, *inputs, *(scalars if type(scalars) is list else ()))
+                if compiled
+                else ()
+            ):
+                if tensor is not None:
+                    mark_length_dynamic(tensor)
+        return kernel(data, extras, inputs, scalars, counters, self.job.skip)
 
-    def _scalars(self, index: int) -> Any:
+    def _scalars_of(self, index: int) -> Any:
         if self.table is not None:
-            return self.table[index % len(self.table)].detach()
+            return self.table[index].detach()
         dtype = self.variant.dtype
         return [
             x.reshape(-1)[index % x.numel()].to(dtype) if isinstance(x, Tensor) else x
@@ -252,110 +234,65 @@ class _Calls:
             counters = counter_start(self.job.keys[index], slots) + start
         data, extras = map(list, zip(*slices, strict=True))
         members = slice(index, index + 1)
-        self._collect(
-            self._call(
-                data, extras, self._inputs(members), self._scalars(index), counters
-            ),
-            [index],
+        scalars = (
+            self._scalars_of(index)
+            if self.common_scalars is None
+            else self.common_scalars
         )
+        for action, window, value in self._results(
+            self._call(data, extras, self._inputs(members), scalars, counters)
+        ):
+            window.rows[members] = _reduced(value, action, window).view(1, -1)
 
-    def _packed(self, members: list[int]) -> None:
-        sizes = [self.job.sizes[i] for i in members]
-        data: list[Tensor | None] = []
-        copies = []
-        for slot, operand in enumerate(self.operands):
-            joined, parts = (
-                self._joined(slot, operand, members) if operand else (None, None)
+    def _packed(self, pack: Pack) -> None:
+        data = [
+            operand and pack.gather(slot, operand)
+            for slot, operand in enumerate(self.operands)
+        ]
+        scalars = self.common_scalars
+        if self.table is not None and scalars is None:
+            columns = self.table[pack.indices].T.repeat_interleave(
+                pack.lengths, dim=1, output_size=pack.size
             )
-            data.append(joined)
-            if operand and parts and slot in self.stored:
-                copies.append(([operand.data[i] for i in members], parts))
-        scalars = self._scalars(members[0])
-        if self.table is not None and len(self.table) > 1:
-            rows, counts = (
-                upload(x, torch.int64, self.table.device) for x in (members, sizes)
-            )
-            scalars = [
-                c.contiguous()
-                for c in self.table[rows].T.repeat_interleave(
-                    counts, dim=1, output_size=sum(sizes)
-                )
-            ]
-        inputs = self._inputs(slice(members[0], members[-1] + 1))
+            scalars = [column.contiguous().detach() for column in columns]
+        inputs = self._inputs(slice(pack.members[0], pack.members[-1] + 1))
         results = self._call(
             data, [None] * len(data), inputs, scalars, None, self.per_parameter
         )
-        for targets, parts in copies:
-            torch._foreach_copy_(targets, parts)
-        self._collect(results, members)
+        for slot, operand in enumerate(self.operands):
+            if operand and slot in self.stored:
+                pack.scatter(slot, operand)
+        for action, window, value in self._results(results):
+            if not window.reduced:
+                value = torch.segment_reduce(
+                    value, action.removeprefix("a"), lengths=pack.lengths, unsafe=True
+                )
+            window.rows[pack.indices] = (
+                _reduced(value, action, window)
+                .view(len(pack.members), -1)
+                .to(window.rows.dtype)
+            )
 
-    def _joined(
-        self, slot: int, operand: Operand, members: list[int]
-    ) -> tuple[Tensor, list[Tensor] | None]:
-        """Small tensors as one; and, if that is a copy, its part for each of them."""
-        tensors = [operand.data[i] for i in members]
-        if slot > 1 and operand.pointers and has_memory(tensors[0]):
-            view = as_one(tensors, [operand.pointers[i] for i in members])
-            if view is not None:
-                return view, None
-        joined, parts = _scratch(self.job, slot, members, tensors)
-        torch._foreach_copy_(parts, tensors)
-        return joined, parts
-
-    def _collect(self, results: Sequence[Tensor], members: list[int]) -> None:
+    def _results(self, values: list[Tensor]) -> list[tuple[str, Window, Tensor]]:
+        if not values:
+            return []
         wanted = [
             (o, w)
             for o, w in zip(self.outputs, self.launch.results, strict=True)
             if o and w
         ]
-        for (output, window), value in zip(wanted, results, strict=True):
-            action = "amax" if output.action == "amax" else "sum"
-            if window.reduced:
-                value = getattr(
-                    value.reshape(-1, window.reduced, window.inner), action
-                )(1)
-            elif value.ndim:
-                value = reduce_segments(
-                    value, [self.job.sizes[i] for i in members], action
-                )
-            adjacent = members[-1] - members[0] == len(members) - 1
-            rows = (
-                slice(members[0], members[-1] + 1)
-                if adjacent
-                else upload(members, torch.int64, value.device)
-            )
-            window.rows[rows] = value.view(len(members), -1).to(window.rows.dtype)
-
-
-def _scratch(
-    job: Job, slot: int, members: list[int], tensors: list[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
-    """Memory for a pack, and views of it like the tensors. Views are slow to make, so a
-    batch keeps them; its packs share the memory, which holds nothing between calls."""
-    cache, total = job.batch.cache, sum(job.sizes[i] for i in members)
-    key = ("pack", slot, members[0], len(members), total)
-    if key not in cache or job.batch.copied:
-        if len(cache.get(("scratch", slot), ())) < total:
-            room = min(sum(n for n in job.sizes if n < SMALL_TENSOR), PACK_SIZE)
-            cache["scratch", slot] = tensors[0].new_empty(max(total, room))
-        joined = cache["scratch", slot][:total]
-        parts = joined.split([job.sizes[i] for i in members])
-        cache[key] = joined, [
-            part.as_strided(t.shape, t.stride())
-            for part, t in zip(parts, tensors, strict=True)
+        return [
+            ("amax" if o.action == "amax" else "sum", w, x)
+            for (o, w), x in zip(wanted, values, strict=True)
         ]
-    found: tuple[Tensor, list[Tensor]] = cache[key]
-    return found
 
 
-def packed_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of dense tensors of one dtype that lie side by side, as a pack needs them."""
-    joined = torch.cat([flat(tensor) for tensor in tensors])
-    parts = joined.split([tensor.numel() for tensor in tensors])
-    # Not views: they would share a version counter, and could not be changed apart.
-    return [
-        joined.new_empty(0).set_(
-            joined.untyped_storage(), part.storage_offset(), t.shape, t.stride()
-        )
-        for part, t in zip(parts, tensors, strict=True)
-    ]
+def _reduced(value: Tensor, action: str, window: Window) -> Tensor:
+    """A kernel's summands reduced along a window. A whole reduction is done already."""
+    if window.reduced > 1:
+        value = getattr(value.reshape(-1, window.reduced, window.inner), action)(1)
+    return value.contiguous()
+
+
+# Kept for modules that import them from here.
+from .packs import SMALL_TENSOR, packed_copies  # noqa

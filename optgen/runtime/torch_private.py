@@ -59,3 +59,11 @@ def inductor_cpp_obstacle() -> str | None:
 def note_step_for_schedulers(optimizer: Any) -> None:
     """Keeps a scheduler from warning that `step()` was never called."""
     optimizer._opt_called = True
+
+
+def inductor_compile(
+    graph: Any, examples: list[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """What `torch.compile` does with a graph by default."""
+    compiled: Callable[..., Any] = torch._inductor.compile(graph, examples, options)
+    return compiled
