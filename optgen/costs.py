@@ -44,7 +44,7 @@ def _evaluator(algorithm: Algorithm) -> Evaluate:
     """Runs the code that the back ends write for hoisted values."""
     program = algorithm.program
     group = {
-        h.name: 0.01 if h.default is REQUIRED else h.default
+        h.name: (0.5,) * len(h.parts) or 0.5 if h.default is REQUIRED else h.default
         for h in program.hyperparameters
     }
     group |= {state.key: True for state in program.stored if state.is_mode}

@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+_SHOWN = 160
+"""Characters of a long line, on each side of the caret."""
+
 
 @dataclass(frozen=True)
 class Position:
@@ -18,9 +21,11 @@ class Position:
         return f"{self.file}:{self.line}:{self.column}"
 
     def caret(self) -> str:
+        start = max(0, self.column - _SHOWN)
+        before = self.text[start : self.column - 1]
         # Tabs stay tabs, so that the caret lines up at any tab width.
-        lead = "".join(c if c == "\t" else " " for c in self.text[: self.column - 1])
-        return f"    {self.text.rstrip()}\n    {lead}^"
+        lead = "".join(c if c == "\t" else " " for c in before)
+        return f"    {self.text[start : self.column + _SHOWN].rstrip()}\n    {lead}^"
 
 
 class OptgenError(Exception):

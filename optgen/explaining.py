@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 
 from optgen.backends.interface import class_docstring, state_size
+from optgen.checking.verification import runnable
 from optgen.costs import SHAPE, STEP, Costs, costs
 from optgen.ir.algorithm import Algorithm
 from optgen.language.latex import block_latex, plain
@@ -11,6 +12,11 @@ from optgen.language.printing import block_lines
 from optgen.language.program import REQUIRED, Program
 
 _SETTING = f"for a {SHAPE[0]} x {SHAPE[1]} float32 parameter at step {STEP}, with the default arguments"
+
+
+def _costs(algorithm: Algorithm) -> Costs:
+    with runnable(algorithm):
+        return costs(algorithm)
 
 
 def _counts(counter: Counter[str]) -> str:
@@ -40,7 +46,7 @@ def _text(algorithm: Algorithm) -> str:
     sections = {
         f"{method.name}()": block_lines(method.body) for method in program.methods
     }
-    sections[f"Cost, {_SETTING}"] = _cost_lines(costs(algorithm))
+    sections[f"Cost, {_SETTING}"] = _cost_lines(_costs(algorithm))
     rest = ("\n    ".join([f"{title}:", *lines]) for title, lines in sections.items())
     return "\n\n".join([f"{program.name}: {class_docstring(algorithm)}", *rest])
 
@@ -53,7 +59,7 @@ def as_latex(algorithms: list[Algorithm]) -> str:
     parts = []
     for algorithm in algorithms:
         program = algorithm.program
-        notes = [f"Cost, {_SETTING}:", *_cost_lines(costs(algorithm))]
+        notes = [f"Cost, {_SETTING}:", *_cost_lines(_costs(algorithm))]
         parts.append(
             "\n".join(
                 [
@@ -104,7 +110,7 @@ def _section(algorithm: Algorithm, cost: Costs) -> str:
 
 def as_markdown(algorithms: list[Algorithm]) -> str:
     ordered = sorted(algorithms, key=lambda algorithm: algorithm.program.name.lower())
-    found = [(algorithm, costs(algorithm)) for algorithm in ordered]
+    found = [(algorithm, _costs(algorithm)) for algorithm in ordered]
     table = [
         "| optimizer | state bytes per parameter | passes | summary |",
         "| --- | --- | --- | --- |",

@@ -13,7 +13,7 @@ from optgen.compiler import IMPLEMENTATIONS, module_source
 from optgen.errors import OptgenError
 from optgen.output.folder import Files, stamps_in
 from optgen.output.stamps import fingerprint, stamped
-from optgen.targets import CATALOGUE, SpecFile
+from optgen.targets import CATALOGUE, PACKAGE_NAMES, SpecFile
 
 _RUNTIME = "_runtime"
 
@@ -76,6 +76,10 @@ def _check_names(owners: dict[str, tuple[str, ...]]) -> None:
     seen: dict[str, str] = {}
     for file, classes in owners.items():
         for name in classes:
+            if name in PACKAGE_NAMES:
+                raise OptgenError(
+                    f"the package needs the name `{name}`; rename that spec of {file}"
+                )
             if name in seen:
                 raise OptgenError(
                     f"{seen[name]} and {file} both define {name}; rename one, or delete the old module"
@@ -94,6 +98,10 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         if sources.setdefault(name, file.path) != file.path:
             raise OptgenError(
                 f"{sources[name]} and {file.path} would both become {name}; rename one"
+            )
+        if (options.out / name).resolve() == file.path.resolve():
+            raise OptgenError(
+                f"{options.out / name} would overwrite its own spec; choose another --out"
             )
         classes[name] = tuple(spec.name for spec in file.specs)
         source = module_source(

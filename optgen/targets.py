@@ -12,7 +12,7 @@ from optgen.language.declarations import Definition
 from optgen.language.loading import load_file
 
 CATALOGUE = Path(optgen.specs.__file__).resolve().parent
-_PACKAGE_NAMES = ("lr_scheduler", "swa_utils", "get", "sys", "runtime")
+PACKAGE_NAMES = ("lr_scheduler", "swa_utils", "get", "sys", "runtime", "OPTIMIZERS")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class SpecFile:
             "_+", "_", "".join(c if f"a{c}".isidentifier() else "_" for c in stem)
         ).strip("_")
         name = name if name.isidentifier() else f"spec_{name}"
-        return f"{name}_" if keyword.iskeyword(name) or name in _PACKAGE_NAMES else name
+        return f"{name}_" if keyword.iskeyword(name) or name in PACKAGE_NAMES else name
 
 
 def _in_folder(folder: Path) -> list[SpecFile]:

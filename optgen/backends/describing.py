@@ -9,7 +9,7 @@ from optgen.backends.names import Names
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, LoweredMethod, Slot, leaves
 from optgen.ir.guards import condition
 from optgen.ir.lower import Requirement
-from optgen.ir.nodes import TRUE, Kind, Node, postorder
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
 from optgen.language.declarations import State
 
 _HOST_ARGUMENTS = ["group: Group", "at: Facts"]
@@ -58,7 +58,7 @@ def check_functions(
                 _write_check(
                     writer,
                     requirement,
-                    "RuntimeError" if when == "step" else "ValueError",
+                    "ValueError" if when == "arguments" else "Unsteppable",
                 )
         if writer.lines:
             name = f"{prefix}_check_{when}"
@@ -140,6 +140,8 @@ def trace_function(algorithm: Algorithm, name: str) -> str:
         (node, note.path) for note in flow.notes for node in (note.value, note.active)
     ]
     writer.graph.graph(roots)
+    stored = [(flow.value(variable), TRUE) for variable in algorithm.results]
+    need = algorithm.guards.needs(stored, lambda node: node.args)
     rows = []
     for note in flow.notes:
         tests = [
@@ -150,12 +152,19 @@ def trace_function(algorithm: Algorithm, name: str) -> str:
         active = (
             f"both({', '.join(tests)})" if len(tests) == 2 else "".join(tests) or "True"
         )
-        rows.append(
-            f"({note.name!r}, {note.equation!r}, {writer.graph.code(note.value).text}, {active}),"
-        )
+        row = [
+            repr(note.name),
+            repr(note.equation),
+            writer.graph.code(note.value).text,
+            active,
+        ]
+        # A hoisted value may be NaN by design, on the steps that do not use it.
+        if note.value.kind is Kind.HOST and need.get(note.value) is not note.path:
+            row.append(writer.host(condition(need.get(note.value, FALSE))).text)
+        rows.append(f"{python_tuple(row)},")
     if algorithm.totals and not flow.totals:
         writer.graph.lines.append("yield from ()")
-    returns = "Steps" if algorithm.totals else "list[tuple[str, str, Value, Value]]"
+    returns = "Steps" if algorithm.totals else "list[tuple[Value, ...]]"
     return writer.function(
         name,
         [*_HOST_ARGUMENTS, "stack: Alone", *arguments],

@@ -1,6 +1,7 @@
 """The `optgen` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -32,5 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OptgenError as error:
         placed = isinstance(error, SpecError) and error.position
         print(error if placed else f"optgen: {error}", file=sys.stderr)
+        return 1
+    except (
+        BrokenPipeError
+    ):  # As with `| head`. Python would fail again on its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return status

@@ -1,5 +1,6 @@
 """Constructors that give nodes their kinds and types, and fold constants."""
 
+import math
 import operator
 
 from optgen.errors import SpecError
@@ -17,6 +18,10 @@ def number(node: Node) -> Node:
         return node
     if node.type is Type.BOOL:
         return where(node, ONE, ZERO)
+    if node.op == "where" and node.kind is Kind.HOST:
+        unset = const(None)
+        arms = (const(math.nan) if a is unset else number(a) for a in node.args[1:])
+        return where(node.args[0], *arms)
     default = (
         node.attr[1] if node.op == "hyper" else node.attr if node.op == "const" else 0
     )

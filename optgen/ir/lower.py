@@ -148,7 +148,10 @@ class Lowering:
             n.op == "tuple" for n in postorder([value])
         ):
             self.host_names.setdefault(make("number", value), name)
-        if value.type is not Type.RAW and not self._loops:
+        for_asserts = value.kind is Kind.HOST and any(
+            node.op in ("option", "is_tensor") for node in postorder([value])
+        )
+        if value.type is not Type.RAW and not self._loops and not for_asserts:
             self.body.append(
                 Note(display_name(name), text, value, self._active, self._path)
             )

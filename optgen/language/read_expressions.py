@@ -37,6 +37,7 @@ _ATTRIBUTES = {"T": "transpose", "mT": "transpose", "shape": "shape", "ndim": "n
 _SPELLINGS = {name: f.__name__ for f, name in SYMPY_FUNCTIONS.items()} | {
     "max": "Max", "min": "Min", "clamp_min": "Max", "clamp_max": "Min", "fabs": "Abs",
 }  # fmt: skip
+_NOT_A_POWER = "`^` is not a power in Python; write `**`"
 
 Argument: TypeAlias = Expr | Outer
 
@@ -132,6 +133,10 @@ class ExpressionReader(ABC):
                 return literal(constant)
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 return call("tuple", *map(self.value, items))
+            case ast.BinOp(left=left, op=ast.BitXor()):
+                raise SpecError(
+                    _NOT_A_POWER, self.scope.source.position_after(left, "^")
+                )
             case ast.BinOp(left=left, op=op, right=right):
                 return call(self.operator(op), self.value(left), self.value(right))
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
@@ -145,7 +150,15 @@ class ExpressionReader(ABC):
                 return call("logical_not", self.value(operand))
             case ast.BoolOp(op=op, values=values):
                 join = functools.partial(call, self.operator(op))
-                return functools.reduce(join, map(self.value, values))
+                tests = list(map(self.value, values))
+                if any(
+                    isinstance(v, ast.Constant) and not isinstance(v.value, bool)
+                    for v in values
+                ):
+                    raise SpecError(
+                        "`and` and `or` give only true or false; to choose a value, write `a if test else b`"
+                    )
+                return functools.reduce(join, tests)
             case ast.Compare():
                 return self._comparison(node)
             case ast.IfExp():
@@ -161,7 +174,7 @@ class ExpressionReader(ABC):
     @staticmethod
     def operator(op: ast.AST) -> str:
         if isinstance(op, ast.BitXor):
-            raise SpecError("`^` is not a power in Python; write `**`")
+            raise SpecError(_NOT_A_POWER)
         if type(op) not in OPERATORS:
             raise SpecError("bit operators are not in the language; write `and`, `or`")
         return OPERATORS[type(op)]

@@ -49,6 +49,15 @@ class Source:
             self.function.__code__.co_filename, line, offset, self.lines[line - 1]
         )
 
+    def position_after(self, node: ast.expr, sign: str) -> Position:
+        """Where `sign` follows `node`; the syntax tree has no place for an operator."""
+        line = node.end_lineno or node.lineno
+        text = self.lines[line - 1]
+        offset = text.encode().find(sign.encode(), node.end_col_offset)
+        if offset < 0:
+            return self.position(node)
+        return position_in(self.function.__code__.co_filename, line, offset, text)
+
     def error(self, node: ast.AST, message: str) -> SpecError:
         return SpecError(message, self.position(node))
 

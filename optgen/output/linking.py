@@ -1,5 +1,6 @@
 """Makes a module of optimizers' definitions: with imports, or with the runtime inside."""
 
+import builtins
 import io
 import sys
 import tokenize
@@ -35,6 +36,9 @@ def link(
             if name in used
         }
     clashing = used.intersection(classes)
+    sources = {
+        name: "builtins" for name in clashing if hasattr(builtins, name)
+    } | sources
     code = _renamed(code, clashing, classes)
     summary = docstring(
         f"{', '.join(classes)}, generated from {'its' if len(classes) == 1 else 'their'} equations."

@@ -1,6 +1,7 @@
 """The comments at the top of a generated file, by which optgen knows it again."""
 
 import ast
+import functools
 import hashlib
 import json
 import re
@@ -23,6 +24,7 @@ class Stamp:
     """The fingerprint of the support code that the file imports, if it does."""
 
 
+@functools.lru_cache(maxsize=256)
 def fingerprint(source: str) -> str:
     """A hash of the code that no formatter's layout changes; "" if it does not parse."""
     try:

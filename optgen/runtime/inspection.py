@@ -33,14 +33,15 @@ class Inspection(Mapping[str, Any]):
 
     Attributes:
         equations: Each equation that ran, with its value, in order.
-        first_nonfinite: The first that gave a NaN or an infinity, or None.
+        first_nonfinite: The first that gave a NaN or an infinity, or None. A hoisted
+            value that this step does not use is passed over.
     """
 
-    def __init__(self, notes: Sequence[tuple[str, str, Value, Value]]) -> None:
+    def __init__(self, notes: Sequence[tuple[Value, ...]]) -> None:
         self._values: dict[str, Any] = {}
         self.equations: list[tuple[str, Any]] = []
         self.first_nonfinite: str | None = None
-        for name, equation, value, active in notes:
+        for name, equation, value, active, *used in notes:
             if not torch.as_tensor(active).any():
                 continue
             self._values[name] = value
@@ -52,6 +53,7 @@ class Inspection(Mapping[str, Any]):
             )
             if (
                 self.first_nonfinite is None
+                and all(used)
                 and torch.as_tensor(both(active, ~numbers.isfinite())).any()
             ):
                 self.first_nonfinite = equation

@@ -110,6 +110,10 @@ class Rule:
             self.checks[when](group, facts)
 
 
+class Unsteppable(ValueError, RuntimeError):
+    """A failed assert on a parameter or a gradient. torch's classes raise either kind."""
+
+
 def _is_mode(state: StateInfo) -> bool:
     return isinstance(state.init, bool)
 
