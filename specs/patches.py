@@ -2,12 +2,15 @@
 
 from sympy import Abs, Max, Min, sign, sqrt
 
-from optgen import mean, ndim, norm, patch
+from optgen import machine_eps, mean, ndim, norm, patch, sum
+
+FLOAT32_EPS = 2.0**-23
 
 
 @patch(after="update", paper="arXiv:2411.16085")
 def cautious(update, g, *, mask_floor=1e-3):
     """Step only where the update agrees with the gradient."""
+    assert mask_floor > 0
     mask = 1 if update * g > 0 else 0
     update = update * mask / Max(mean(mask), mask_floor)
 
@@ -35,6 +38,8 @@ def clip_update(update, *, update_threshold=1.0):
 @patch(after="g", paper="arXiv:2102.06171")
 def agc(p, g, *, agc_clip=0.01, agc_eps=1e-3):
     """Clip each unit's gradient to a share of that unit's weights."""
+    assert agc_clip > 0
+    assert agc_eps >= 0
     limit = agc_clip * Max(norm(p, dim="unit"), agc_eps)
     g = g * Min(1, limit / Max(norm(g, dim="unit"), 1e-6))
 
@@ -50,7 +55,9 @@ def centralize(p, g):
 def orthograd(p, g):
     """Keep the part of the gradient that is orthogonal to the weights, at full norm."""
     h = g - p * (sum(p * g) / (sum(p**2) + 1e-30))
-    g = h * (norm(g) / (norm(h) + 1e-30))
+    # Of a gradient along the weights, only rounding error is left: it is not scaled up.
+    noise = 4 * Min(machine_eps(p), FLOAT32_EPS) * norm(g)
+    g = h * (0 if norm(h) <= noise else norm(g) / (norm(h) + 1e-30))
 
 
 @patch(after="update", replaces="weight_decay", paper="arXiv:2510.12402")

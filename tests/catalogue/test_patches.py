@@ -1,0 +1,171 @@
+"""The shipped patches: each against its oracle, and each on every spec."""
+
+import functools
+import itertools
+
+import optgen.specs.patches
+import pytest
+import torch
+
+from optgen.checking.agreement import disagreement
+from optgen.checking.hazards import hazards
+from optgen.errors import SpecError
+from optgen.language.declarations import Patch
+from optgen.language.reader import read_spec
+from tests.catalogue.peers import (
+    advance,
+    assert_same_path,
+    load,
+    start,
+    timm_module,
+)
+from tests.support import IMPLEMENTATIONS, SPECS, WIDE, required
+
+PATCHES = {
+    name: value
+    for name, value in vars(optgen.specs.patches).items()
+    if isinstance(value, Patch)
+}
+ADAM = {"lr": 1e-2, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+SECOND_GROUP = {"lr": 0.02}
+
+
+@functools.cache
+def patched(base, patch):
+    return SPECS[base].patched(PATCHES[patch])
+
+
+def assert_matches(cls, settings, theirs):
+    for implementation in IMPLEMENTATIONS:
+        ours = start(cls, settings | {"implementation": implementation}, SECOND_GROUP)
+        assert_same_path(advance(ours), theirs, implementation)
+
+
+@pytest.mark.parametrize("settings", [{}, ADAM | {"amsgrad": True}])
+def test_cautious_adamw_matches_timm(settings):
+    peer = start(
+        load("timm.optim.AdamWLegacy"), settings | {"caution": True}, SECOND_GROUP
+    )
+    assert_matches(SPECS["CautiousAdamW"].build(), settings, advance(peer))
+
+
+@pytest.mark.parametrize(
+    "patch, oracle, common, ours, theirs",
+    [
+        ("grams", "pytorch_optimizer.Grams", {}, {}, {}),
+        (
+            "trust_ratio",
+            "timm.optim.Lamb",
+            {"weight_decay": 0},
+            {},
+            {"always_adapt": True, "max_grad_norm": None},
+        ),
+        (
+            "clip_update",
+            "timm.optim.AdamWLegacy",
+            {"betas": (0.0, 0.99)},
+            {"update_threshold": 0.9},
+            {"clipping_threshold": 0.9},
+        ),
+        (
+            "cautious_weight_decay",
+            "heavyball.AdamW",
+            {"eps": 1e-30},
+            {},
+            {"cautious_weight_decay": True, "storage_dtype": "float64"},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_patch_on_the_update_matches_its_oracle(patch, oracle, common, ours, theirs):
+    peer = advance(start(load(oracle), ADAM | common | theirs, SECOND_GROUP))
+    assert_matches(patched("AdamW", patch).build(), ADAM | common | ours, peer)
+
+
+def clip_units(params):
+    timm_module("utils.agc").adaptive_clip_grad(params, clip_factor=1.4)
+
+
+def centralize_units(params):
+    for p in params:
+        load("pytorch_optimizer.centralize_gradient")(p.grad)
+
+
+def orthogonalize(params):
+    load("pytorch_optimizer.OrthoGrad")(torch.optim.SGD(params, lr=0)).step()
+
+
+@pytest.mark.parametrize(
+    "patch, oracle, ours",
+    [
+        ("agc", clip_units, {"agc_clip": 1.4}),
+        ("centralize", centralize_units, {}),
+        ("orthograd", orthogonalize, {}),
+    ],
+    ids=["agc", "centralize", "orthograd"],
+)
+def test_a_patch_on_the_gradient_matches_its_oracle_and_precedes_decay(
+    patch, oracle, ours
+):
+    settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
+    peer = advance(start(torch.optim.SGD, settings, SECOND_GROUP), before_step=oracle)
+    assert_matches(patched("SGD", patch).build(), settings | ours, peer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_orthograd_does_not_scale_rounding_error_up(dtype):
+    params = [torch.randn(size, dtype=dtype) for size in [1] * 20 + [5] * 20]
+    origins = [p.clone() for p in params]
+    for p in params:
+        p.grad = 0.3 * p
+    patched("SGD", "orthograd").build()(params, lr=1.0).step()
+    assert all(map(torch.equal, params, origins))
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_no_ordinary_input_gives_nan(patch):
+    assert list(hazards(patched("AdamW", patch).build(), [{}])) == []
+
+
+def refusal(base, patch):
+    try:
+        read_spec(patched(base, patch))
+    except SpecError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("base", SPECS)
+def test_every_patch_fits_or_says_why_not(base):
+    spec = SPECS[base]
+    arguments = {h.name for h in read_spec(spec).hyperparameters}
+    for name, patch in PATCHES.items():
+        touched = (patch.after, *patch.replaces)
+        reasons = [spec.conventions.unpatchable.get(each) for each in touched]
+        if name in [p.name for p in spec.patches]:
+            reasons.append("clashes with a name of the base")
+        if not arguments >= set(patch.replaces):
+            reasons.append(f"base has no `{patch.replaces[0]}`")
+        reason, message = next(filter(None, reasons), None), refusal(base, name)
+        assert (reason in (message or "")) if reason else message is None, (
+            name,
+            message,
+        )
+
+
+def pairs():
+    """In CI every patch meets one base or more, and each third base one patch."""
+    if WIDE:
+        return list(itertools.product(SPECS, PATCHES))
+    return list(zip(list(SPECS)[::3], itertools.cycle(PATCHES)))
+
+
+@pytest.mark.parametrize("base, patch", [p for p in pairs() if not refusal(*p)])
+def test_a_patched_spec_agrees_with_the_reference(base, patch):
+    spec, settings = patched(base, patch), required(base)
+    if any(h.name == "weight_decay" for h in read_spec(spec).hyperparameters):
+        settings = settings | {"weight_decay": 0.1}
+    variants = {name: {"implementation": name} for name in IMPLEMENTATIONS}
+    shapes = ((6, 6), (7,), (3, 4, 2), (), (5, 5))
+    found = disagreement(spec, spec.build(), settings, variants, shapes=shapes, steps=3)
+    assert all(finding.agrees for finding in found.values()), found

@@ -1,0 +1,107 @@
+"""Each class against the implementation that it follows."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+
+from tests.catalogue.cases import (
+    IN_THEIR_GROUP,
+    LEFT_OUT,
+    MATRIX_METHODS,
+    ONLY_THEIRS,
+    SWITCHES,
+)
+from tests.catalogue.peers import (
+    advance,
+    assert_close,
+    assert_same_path,
+    paired_states,
+    peer_class,
+    start,
+)
+from tests.support import IMPLEMENTATIONS, WIDE, optimizer_class, params_of, required
+
+CASES = [
+    pytest.param(name, settings, id=f"{name}-{'-'.join(settings) or 'defaults'}")
+    for name, switches in SWITCHES.items()
+    for settings in [{}, *switches]
+]
+
+
+def second_group(name, settings):
+    """The defaults run with equal groups. Prodigy's peer takes only one `lr`."""
+    if not settings:
+        return {}
+    return {"weight_decay": 0.0} | ({} if name == "Prodigy" else {"lr": 0.02})
+
+
+def assert_same_states(name, ours, theirs):
+    groups = [group for group in theirs.param_groups for _ in group["params"]]
+    for (mine, other), group in zip(paired_states(ours, theirs), groups, strict=True):
+        assert other.keys() - mine.keys() <= ONLY_THEIRS.get(name, set())
+        assert mine.keys() - other.keys() <= IN_THEIR_GROUP
+        expected = {"step": group.get("k")} | group | other
+        for key, value in mine.items():
+            assert_close(value, expected[key], key)
+            if torch.is_tensor(other.get(key)) and name != "Prodigy":
+                assert value.shape == other[key].shape, key
+
+
+@pytest.mark.parametrize("name, settings", CASES)
+def test_parameters_and_states_match_the_peer(name, settings):
+    second, scheduled = second_group(name, settings), bool(settings)
+    # Each setting is a C build, so CI takes each class's first and last.
+    sampled = WIDE or settings in ({}, SWITCHES[name][-1])
+    settings = required(name) | settings
+    theirs = advance(start(peer_class(name), settings, second), scheduled=scheduled)
+    for implementation in IMPLEMENTATIONS:
+        if implementation == "native" and not sampled:
+            continue
+        chosen = settings | {"implementation": implementation}
+        ours = advance(
+            start(optimizer_class(name), chosen, second), scheduled=scheduled
+        )
+        assert_same_path(ours, theirs, implementation)
+        assert_same_states(name, ours, theirs)
+        for key in ("d", "d_max", "d_numerator") if name == "Prodigy" else ():
+            for group in ours.param_groups:
+                assert_close(group[key], theirs.param_groups[0][key], key)
+
+
+@pytest.mark.parametrize("name", [*SWITCHES, *MATRIX_METHODS])
+def test_arguments_have_the_order_and_defaults_of_the_peer(name):
+    ours = inspect.signature(optimizer_class(name)).parameters
+    theirs = inspect.signature(peer_class(name)).parameters
+    assert theirs.keys() - ours.keys() <= LEFT_OUT
+    positional = [k for k, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert positional == [key for key in theirs if key in ours][: len(positional)]
+    for key in (theirs.keys() & ours.keys()) - {"foreach", *required(name)}:
+        assert ours[key].default == theirs[key].default, key
+    for key in required(name):
+        assert theirs[key].default in (None, inspect.Parameter.empty)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Lion",
+        "Lars",
+        "AdaBelief",
+        "Adopt",
+        "LaProp",
+        "MADGRAD",
+        "NovoGrad",
+        "Mars",
+        "CAME",
+    ],
+)
+def test_a_run_goes_on_from_the_checkpoint_of_a_peer_that_counts_by_parameter(name):
+    settings = required(name) | SWITCHES[name][-1]
+    theirs = advance(start(peer_class(name), settings), range(4))
+    ours = start(optimizer_class(name), settings | {"implementation": "single"})
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    for p, q in zip(params_of(ours), params_of(theirs), strict=True):
+        p.detach().copy_(q)
+    assert_same_path(advance(ours, range(4, 8)), advance(theirs, range(4, 8)))
