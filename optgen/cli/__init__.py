@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from optgen import __version__
-from optgen.cli import explain, generate, listing, verify
+from optgen.cli import bench, explain, generate, listing, verify
 from optgen.errors import OptgenError, SpecError
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "verify": verify,
     "explain": explain,
     "list": listing,
+    "bench": bench,
 }
 
 

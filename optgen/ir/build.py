@@ -145,6 +145,10 @@ def _logic(op: str, args: tuple[Node, ...]) -> Node:
 def item(whole: Node, index: Node, count: int | None) -> Node:
     """`whole[index]`; `count` is the number of names where it is being unpacked."""
     index = number(index)
+    if whole.op == "where" and all(arm.op != "const" for arm in whole.args[1:]):
+        return where(
+            whole.args[0], *(item(arm, index, count) for arm in whole.args[1:])
+        )
     default = whole.attr[1] if whole.op == "hyper" else "tuple"
     if (
         whole.type is not Type.RAW

@@ -29,8 +29,9 @@ def addmm(base: Tensor, a: Tensor, b: Tensor, keep: Value, scale: Value) -> Tens
     if plain and keep and scale and base.shape == (*a.shape[:-1], b.shape[-1]):
         if a.ndim == b.ndim == 2:
             return torch.addmm(base, a, b, beta=keep, alpha=scale)
-        if a.ndim == b.ndim == 3 and len(a) == len(b):
-            return torch.baddbmm(base, a, b, beta=keep, alpha=scale)
+        if a.shape[:-2] == b.shape[:-2]:
+            x, y, z = (tensor.flatten(0, -3) for tensor in (base, a, b))
+            return torch.baddbmm(x, y, z, beta=keep, alpha=scale).view(base.shape)
     return like(keep, base.dtype) * base + like(scale, base.dtype) * (a @ b)
 
 
