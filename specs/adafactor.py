@@ -11,6 +11,7 @@ def rms(x):
     paper="Shazeer and Stern, Adafactor, arXiv:1804.04235",
     follows="torch.optim.Adafactor",
     keywords="* foreach maximize",
+    complex=False,
 )
 def Adafactor(
     p, g, t,

@@ -1,6 +1,7 @@
 from sympy import Abs, Max
 
 from optgen import State, optimizer
+from optgen.specs.adam import check_adam_arguments
 
 
 @optimizer(
@@ -15,11 +16,7 @@ def Adamax(
 ):
     """Adam with a decaying maximum in place of the root mean square."""
     beta1, beta2 = betas
-    assert lr >= 0, f"Invalid learning rate: {lr}"
-    assert eps >= 0, f"Invalid epsilon value: {eps}"
-    assert 0 <= beta1 < 1, f"Invalid beta parameter at index 0: {beta1}"
-    assert 0 <= beta2 < 1, f"Invalid beta parameter at index 1: {beta2}"
-    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
+    check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
 
     if weight_decay != 0:
         g = g + weight_decay * p

@@ -1,6 +1,7 @@
 from sympy import Max, sqrt
 
-from optgen import State, is_tensor, optimizer, option
+from optgen import State, optimizer
+from optgen.specs.adam import check_adam_arguments, check_tensor_arguments
 
 
 @optimizer(
@@ -16,20 +17,8 @@ def AdamW(
 ):
     """Adam with decoupled weight decay."""
     beta1, beta2 = betas
-    assert lr >= 0, f"Invalid learning rate: {lr}"
-    assert eps >= 0, f"Invalid epsilon value: {eps}"
-    assert 0 <= beta1 < 1, f"Invalid beta parameter at index 0: {beta1}"
-    assert 0 <= beta2 < 1, f"Invalid beta parameter at index 1: {beta2}"
-    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
-    assert option("capturable") or not (option("foreach") and is_tensor(lr)), (
-        "lr as a Tensor is not supported for capturable=False and foreach=True"
-    )
-    assert is_tensor(beta2) if is_tensor(beta1) else not is_tensor(beta2), (
-        "betas must be either both floats or both Tensors"
-    )
-    assert option("capturable") or not (option("foreach") and is_tensor(beta1)), (
-        "betas[0] as a Tensor is not supported for capturable=False and foreach=True"
-    )
+    check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
+    check_tensor_arguments(lr, beta1, beta2)
 
     if weight_decay != 0:
         p = (1 - lr * weight_decay) * p

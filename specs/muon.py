@@ -21,6 +21,7 @@ def orthogonalized(x, tall, coefficients, steps, eps):
     follows="torch.optim.Muon",
     keywords="",
     step=None,
+    complex=False,
 )
 def Muon(
     p, g, t,

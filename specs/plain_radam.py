@@ -1,6 +1,7 @@
 from sympy import sqrt
 
 from optgen import State, optimizer
+from optgen.specs.adam import check_adam_arguments
 from optgen.specs.radam import rectification
 
 
@@ -16,11 +17,7 @@ def PlainRAdam(
 ):
     """RAdam as Dassl has it: decoupled decay, float32 moments, and a choice to wait."""
     beta1, beta2 = betas
-    assert lr >= 0, f"Invalid learning rate: {lr}"
-    assert eps >= 0, f"Invalid epsilon value: {eps}"
-    assert 0 <= beta1 < 1, f"Invalid beta parameter at index 0: {beta1}"
-    assert 0 <= beta2 < 1, f"Invalid beta parameter at index 1: {beta2}"
-    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
+    check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
 
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g**2

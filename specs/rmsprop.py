@@ -3,6 +3,14 @@ from sympy import sqrt
 from optgen import State, optimizer
 
 
+def check_rmsprop_arguments(lr, alpha, eps, weight_decay, momentum):
+    assert lr >= 0, f"Invalid learning rate: {lr}"
+    assert eps >= 0, f"Invalid epsilon value: {eps}"
+    assert momentum >= 0, f"Invalid momentum value: {momentum}"
+    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
+    assert alpha >= 0, f"Invalid alpha value: {alpha}"
+
+
 @optimizer(
     paper="Tieleman and Hinton, Neural Networks for Machine Learning, lecture 6.5, 2012",
     follows="torch.optim.RMSprop",
@@ -15,11 +23,7 @@ def RMSprop(
     *, lr=1e-2, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, centered=False,
 ):
     """The gradient, over the root of its running mean square."""
-    assert lr >= 0, f"Invalid learning rate: {lr}"
-    assert eps >= 0, f"Invalid epsilon value: {eps}"
-    assert momentum >= 0, f"Invalid momentum value: {momentum}"
-    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
-    assert alpha >= 0, f"Invalid alpha value: {alpha}"
+    check_rmsprop_arguments(lr, alpha, eps, weight_decay, momentum)
 
     if weight_decay != 0:
         g = g + weight_decay * p

@@ -1,6 +1,7 @@
 from sympy import sqrt
 
 from optgen import State, optimizer
+from optgen.specs.rmsprop import check_rmsprop_arguments
 
 
 @optimizer(
@@ -19,11 +20,7 @@ def RMSpropTF(
 
     Decoupled decay is not scaled by lr, as it is in timm's class of this name.
     """
-    assert lr >= 0, f"Invalid learning rate: {lr}"
-    assert eps >= 0, f"Invalid epsilon value: {eps}"
-    assert momentum >= 0, f"Invalid momentum value: {momentum}"
-    assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
-    assert alpha >= 0, f"Invalid alpha value: {alpha}"
+    check_rmsprop_arguments(lr, alpha, eps, weight_decay, momentum)
 
     if weight_decay != 0:
         if decoupled_decay:

@@ -1,6 +1,7 @@
 from sympy import sqrt
 
 from optgen import State, optimizer
+from optgen.specs.adam import check_adam_arguments
 
 
 @optimizer(
@@ -20,8 +21,7 @@ def SparseAdam(
     beta1, beta2 = betas
     assert lr > 0, f"Invalid learning rate: {lr}"
     assert eps > 0, f"Invalid epsilon value: {eps}"
-    assert 0 <= beta1 < 1, f"Invalid beta parameter at index 0: {beta1}"
-    assert 0 <= beta2 < 1, f"Invalid beta parameter at index 1: {beta2}"
+    check_adam_arguments(lr, beta1, beta2, eps, 0)
 
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g**2

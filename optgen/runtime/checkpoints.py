@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .engine import readable
 from .layouts import has_memory
+from .options import check_numbers, check_precision
+from .packs import SMALL_TENSOR, packed_copies
+from .precision import FLOATS
 from .quantization import quantize
 from .rule import Entry, Group, Rule, StateInfo
 from .shards import distribute_like, is_sharded, whole_of
@@ -23,7 +26,43 @@ from .states import (
     stored_as,
     stored_shape,
 )
-from .torch_kernels import SMALL_TENSOR, packed_copies
+
+
+@torch.no_grad()
+def read_checkpoint(
+    rule: Rule, saved: dict[str, Any], live: list[Group], packed: bool
+) -> tuple[dict[Any, Entry], dict[str, Any]]:
+    """The parameters' entries, and what is left for torch to load."""
+    for key in ("state", "param_groups"):
+        if key not in saved:
+            raise ValueError(
+                f"the checkpoint has no {key!r}; its keys are {list(saved)}"
+            )
+    olds = saved["param_groups"]
+    if [len(g["params"]) for g in olds] != [len(g["params"]) for g in live]:
+        return {}, saved  # torch refuses it, in its own words.
+    loaded: dict[Any, Entry] = {}
+    groups, rest = [], dict(saved["state"])
+    for index, (old, current) in enumerate(zip(olds, live, strict=True)):
+        group, entries = filled_group(rule, old, current), []
+        familiar = all(name in old for name in rule.defaults)
+        place = f"group {index}"
+        try:
+            check_numbers(rule, group)
+            check_precision(rule, group)
+            for key, p in zip(old["params"], current["params"], strict=True):
+                if key in rest:
+                    place = f"state of parameter {key!r}"
+                    loaded[p] = read_entry(rule, rest.pop(key), p, group, familiar)
+                    entries.append(loaded[p])
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"the saved {place} does not fit {rule.name}: {error}"
+            ) from None
+        if packed:
+            pack_entries(rule, entries)
+        groups.append(group)
+    return loaded, {**saved, "state": rest, "param_groups": groups}
 
 
 def filled_group(rule: Rule, saved: Group, live: Group) -> Group:
@@ -51,68 +90,49 @@ def filled_group(rule: Rule, saved: Group, live: Group) -> Group:
     return group | dict(rule.group_constants)
 
 
-def read_entry(rule: Rule, saved: Any, p: Tensor, group: Group) -> Entry:
-    """One parameter's saved state, or a `ValueError` that names what does not fit."""
+def read_entry(
+    rule: Rule, saved: Any, p: Tensor, group: Group, familiar: bool
+) -> Entry:
+    """One parameter's saved state, or an error that names what does not fit.
+
+    `familiar` says that the saved group had all of this optimizer's hyperparameters.
+    """
     if not isinstance(saved, dict):
-        raise ValueError(f"it is a {type(saved).__name__}, not a dict")
+        raise TypeError(f"it is a {type(saved).__name__}, not a dict")
     if not saved:
         return {}
-    needed = existing(rule, rule.layout(readable(rule, group), facts_of(p)))
-    storage = step_storage(rule, group)
+    layouts = dict(existing(rule, rule.layout(readable(rule, group), facts_of(p))))
+    infos = {info.key: info for info in rule.states if info.shape != "shared"}
+    own = {"step", *infos, COMPENSATION, *map(scale_key, infos)}
     count = saved.get("step", group.get("step"))  # Some peers count per group.
-    required = [info.key for info, _ in needed if not info.optional]
-    missing = [key for key in required if key not in saved] + ["step"] * bool(
-        rule.step and count is None
-    )
-    known = {info.key for info in rule.states} | {COMPENSATION}
-    foreign = [
-        key
-        for key, value in saved.items()
-        if key not in known and key != "step" and isinstance(value, Tensor)
-    ]
-    if (
-        missing
-        or foreign
-        and known.isdisjoint(saved)
-        and (needed or "step" in saved and not storage)
-    ):
-        lacks = (
-            missing
-            or [info.key for info, _ in needed]
-            or sorted(known - {COMPENSATION})
+    required = [info.key for info in layouts if not info.optional]
+    missing = [key for key in required if key not in saved]
+    if missing := missing + ["step"] * bool(rule.step and count is None):
+        raise ValueError(f"it has the keys {list(saved)}, but lacks {missing}")
+    # Users may keep tensors of their own in an entry, but then the rest is ours.
+    foreign = [k for k, x in saved.items() if k not in own and isinstance(x, Tensor)]
+    if foreign and not familiar:
+        raise ValueError(
+            f"it has {foreign}, and its group lacks some of {list(rule.defaults)}, "
+            f"so another algorithm made it; this one keeps {list(infos)}"
         )
-        raise ValueError(f"it has the keys {list(saved)}, but lacks {lacks}")
 
     entry: Entry = {}
-    layouts = dict(needed)
     for key, value in saved.items():
-        info = next(
-            (i for i in rule.states if i.key == key and i.shape != "shared"), None
-        )
-        if (
-            key == "step"
-            or key.__class__ is str
-            and key.removesuffix(".scale") in known - {key}
-        ):
-            entry[key] = None  # Keeps its place in the order; it is set with its state.
-        elif value is None or info is None and key != COMPENSATION:
+        if key not in own or value is None and key not in required:
             entry[key] = _copied(value, p)
-        elif info is None:
+        elif key == "step":
+            entry[key] = None  # Keeps its place in the order.
+        elif key == COMPENSATION and key not in infos:
             entry |= _read_state(StateInfo(COMPENSATION), saved, tuple(p.shape), p, {})
-        else:
-            shape = (
-                stored_shape(info, p, layouts.get(info))
-                if info in layouts or info.shape != "own"
-                else None
-            )
+        elif info := infos.get(key):
+            known = info in layouts or info.shape != "own"
+            shape = stored_shape(info, p, layouts.get(info)) if known else None
             entry |= _read_state(info, saved, shape, p, group)
+    storage = step_storage(rule, group)
     if count is not None or storage:
         entry["step"] = _read_step(count, storage or "tensor", p, group)
-    return {
-        key: value
-        for key, value in entry.items()
-        if value is not None or saved[key] is None
-    }
+    return entry
 
 
 def _copied(value: Any, p: Tensor) -> Any:
@@ -144,12 +164,13 @@ def _read_state(
     if isinstance(value, int | float) and shape == ():
         value = torch.tensor(value, dtype=torch.float64)
     if not isinstance(value, Tensor):
-        raise ValueError(f"{info.key!r} is a {type(value).__name__}, not a tensor")
+        raise TypeError(f"{info.key!r} is a {type(value).__name__}, not a tensor")
     if shape is not None and value.shape != shape:
         raise ValueError(
             f"{info.key!r} has shape {tuple(value.shape)}, but must have {shape}"
         )
-    if value.is_complex() != (p.is_complex() and info.shape == "param"):
+    usable = value.dtype is torch.int8 or value.dtype.to_real() in FLOATS
+    if not usable or value.is_complex() != (p.is_complex() and info.shape == "param"):
         raise ValueError(
             f"{info.key!r} is {value.dtype}, but the parameter is {p.dtype}"
         )

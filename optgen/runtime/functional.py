@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .choosing import Choice, read_choice
 from .engine import Engine
+from .options import check_numbers
 from .planning import Request
 from .rule import Entry, Group, Rule
 from .torch_private import outside_dynamo
@@ -58,6 +59,10 @@ def functional_step(
             raise ValueError(
                 f"there are {len(params)} parameters, but {len(column)} of {key!r}"
             )
+    for index, grad in enumerate(grads):
+        if not isinstance(grad, Tensor):
+            raise TypeError(f"grads[{index}] must be a tensor, not {grad!r}")
+    check_numbers(rule, group)
     if rule.shared and "shared" not in options:
         raise TypeError(
             f"{rule.name} keeps numbers between steps; pass a dict for them as `shared=`"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .backward import BackwardSteps
-from .checkpoints import filled_group, pack_entries, portable, read_entry
+from .checkpoints import portable, read_checkpoint
 from .choosing import Choice, read_choice
 from .engine import Engine, readable
 from .inspection import Inspection, apply_method, inspect_step
-from .options import check_number, check_precision, group_defaults
+from .options import check_numbers, check_precision, group_defaults
 from .planning import Request, check_parameter
 from .rule import Entry, Group, Rule
 from .shards import is_sharded
@@ -85,25 +85,41 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _admit(self, group: Group) -> None:
         rule = self.rule
-        for name, default in rule.defaults.items():
-            check_number(name, group[name], default, name in rule.nullable)
+        check_numbers(rule, group)
         check_precision(rule, group)
         group.update({info.key: self.param_groups[0][info.key] for info in rule.shared})
         numbers = readable(rule, group)
-        where = f"at indices {[[len(self.param_groups) - 1, i] for i, p in enumerate(group['params']) if p.is_sparse or p.is_complex()]}"
+        if rule.sparse == "only":
+            self._refuse(
+                group,
+                "Sparse",
+                lambda p: p.is_sparse,
+                "requires dense parameter tensors",
+            )
+            if not rule.complex:
+                self._refuse(
+                    group,
+                    "Complex",
+                    Tensor.is_complex,
+                    "does not support complex parameters",
+                )
         for p in group["params"]:
-            if rule.sparse == "only" and p.is_sparse:
-                raise ValueError(
-                    f"Sparse params {where}: {rule.name} requires dense parameter tensors"
-                )
-            if rule.sparse == "only" and p.is_complex() and not rule.complex:
-                raise ValueError(
-                    f"Complex params {where}: {rule.name} does not support complex parameters"
-                )
             if rule.decomposes and group.get("capturable"):
                 check_parameter(rule, p, group)
-            rule.check("parameter", numbers, facts_of(p))
+            if (
+                rule.complex or not p.is_complex()
+            ):  # Else the step refuses it, as in torch.
+                rule.check("parameter", numbers, facts_of(p))
             self._had_matrices |= p.ndim > 1
+
+    def _refuse(
+        self, group: Group, kind: str, test: Callable[[Tensor], bool], reason: str
+    ) -> None:
+        last = len(self.param_groups) - 1
+        if places := [[last, i] for i, p in enumerate(group["params"]) if test(p)]:
+            raise ValueError(
+                f"{kind} params at indices {places}: {self.rule.name} {reason}"
+            )
 
     @torch.no_grad()
     def _allocate_states(self) -> None:
@@ -127,6 +143,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     # The step is a kernel already, and a user's torch.compile would only freeze its checks.
     @outside_dynamo
     def _step(self) -> None:
+        self._check_capture()
         requests, position = [], 0
         for group in self.param_groups:
             params = group["params"]
@@ -154,6 +171,18 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             )
         finally:
             torch.set_grad_enabled(was_enabled)
+
+    def _check_capture(self) -> None:
+        """A CUDA graph would replay the step count that it saw, with no error."""
+        if (
+            self.rule.step
+            and torch.cuda.is_initialized()
+            and torch.cuda.is_current_stream_capturing()
+            and not self._step_supports_amp_scaling
+        ):
+            raise RuntimeError(
+                f"capturing a step of {self.rule.name} in a CUDA graph needs capturable=True"
+            )
 
     def _warn_if_flattened(self) -> None:
         if self.rule.reach == "element" and self.rule.facts is None:
@@ -221,7 +250,10 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
         # As hooks, so that the user's own run before and after, as they do in torch.
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            return self._read_checkpoint(saved, loaded)
+            packed = self.implementation == "fused"
+            entries, rest = read_checkpoint(self.rule, saved, self.param_groups, packed)
+            loaded.update(entries)
+            return rest
 
         def install(_: Any) -> None:
             self.state.update(loaded)
@@ -231,37 +263,6 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-    @torch.no_grad()
-    def _read_checkpoint(
-        self, saved: dict[str, Any], loaded: dict[Any, Entry]
-    ) -> dict[str, Any]:
-        """Fills `loaded`, and returns what is left for torch to load."""
-        live, rule = self.param_groups, self.rule
-        if [len(g["params"]) for g in saved["param_groups"]] != [
-            len(g["params"]) for g in live
-        ]:
-            return saved  # torch refuses it, in its own words.
-        groups = [
-            filled_group(rule, old, new)
-            for old, new in zip(saved["param_groups"], live, strict=True)
-        ]
-        rest = dict(saved["state"])
-        for group, current in zip(groups, live, strict=True):
-            check_precision(rule, group)
-            entries = []
-            for key, p in zip(group["params"], current["params"], strict=True):
-                if key in rest:
-                    try:
-                        entries.append(read_entry(rule, rest.pop(key), p, group))
-                    except ValueError as error:
-                        raise ValueError(
-                            f"the saved state of parameter {key!r} does not fit {rule.name}: {error}"
-                        ) from None
-                    loaded[p] = entries[-1]
-            if self.implementation == "fused":
-                pack_entries(rule, entries)
-        return {**saved, "state": rest, "param_groups": groups}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_choice": tuple(self.engine.choice)}

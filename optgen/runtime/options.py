@@ -41,6 +41,11 @@ def check_number(name: str, value: Any, default: Any, nullable: bool) -> None:
         raise TypeError(f"{name} must be a number, not {value!r}")
 
 
+def check_numbers(rule: Rule, group: Group) -> None:
+    for name, default in rule.defaults.items():
+        check_number(name, group[name], default, name in rule.nullable)
+
+
 def check_precision(rule: Rule, group: Group) -> None:
     """Checks a group's `rounding` and `state_dtype`, and gives it the seed they need."""
     rounding, dtypes = group.get("rounding", "nearest"), group.get("state_dtype")
@@ -69,8 +74,7 @@ def check_precision(rule: Rule, group: Group) -> None:
 
 
 def group_defaults(rule: Rule, hyperparameters: Group, options: Group) -> Group:
-    for name, value in hyperparameters.items():
-        check_number(name, value, rule.defaults[name], name in rule.nullable)
+    check_numbers(rule, hyperparameters)
     rule.check("arguments", hyperparameters | options, Facts())
     defaults = (
         hyperparameters

@@ -257,7 +257,7 @@ def _mended(
     if isinstance(value, int | float) and not shape:
         return stored_as(info, torch.tensor(value, dtype=torch.float64), p, group)
     if not isinstance(value, Tensor):
-        raise RuntimeError(
+        raise RuntimeError(  # noqa: TRY004 (as torch does, for a state that it cannot use)
             f"state {info.key!r} is a {type(value).__name__}, not a tensor"
         )
     if value.shape != shape:
