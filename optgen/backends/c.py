@@ -1,4 +1,8 @@
-"""The C back end: a loop for each stage. The runtime's driver feeds it tiles."""
+"""The C back end: for each stage, a function of one element.
+
+Its `values` are the operands, then the outputs that are not stores, then the inputs.
+The runtime puts the loop, and the loads and stores for each format, around it.
+"""
 
 from optgen.backends.code import Code
 from optgen.backends.kernel import Dialect, Kernel
@@ -12,7 +16,9 @@ def _literal(node: Node) -> Code:
     return Code(f"(real){node.attr!r}", 7)
 
 
-_C = Dialect(lambda row: row.c, "{0} ? {1} : {2}", literal=_literal)
+_C = Dialect(
+    lambda row: row.c, "{0} ? {1} : {2}", literal=_literal, reserved=("values",)
+)
 
 
 def c_source(algorithm: Algorithm, schedule: Schedule) -> str:
@@ -21,44 +27,28 @@ def c_source(algorithm: Algorithm, schedule: Schedule) -> str:
 
 def _stage(algorithm: Algorithm, schedule: Schedule, stage: Stage) -> str:
     kernel = Kernel(algorithm, schedule, stage, _C)
-    pointers: dict[int, str] = {}
-
-    def pointer(place: int, hint: str) -> str:
-        return pointers.setdefault(place, kernel.names.of(place, f"{hint}_data"))
-
-    loads = [
-        (kernel.operands[i], pointer(i, kernel.operands[i]), kernel.exists[i])
-        for i in stage.reads
+    first_output = len(kernel.operands)
+    places = [
+        output.where if output.action == "store" else place
+        for place, output in enumerate(stage.outputs, first_output)
     ]
-    place = len(kernel.operands)
-    loads += [
-        (name, pointer(i, name), None)
-        for i, name in enumerate(kernel.inputs.values(), place)
-    ]
-    stores = []
-    for index, (output, result) in enumerate(
-        zip(stage.outputs, kernel.results, strict=True), place + len(kernel.inputs)
-    ):
-        stored = output.action == "store" and isinstance(output.where, int)
-        target = (
-            pointer(int(output.where or 0), kernel.operands[int(output.where or 0)])
-            if stored
-            else pointer(index, output.action)
-        )
-        stores.append((target, result, kernel.when(output.wanted)))
+    first_input = first_output + sum(
+        output.action != "store" for output in stage.outputs
+    )
     return render(
         "stage.c.jinja",
         index=schedule.stages.index(stage),
+        count=first_input + len(kernel.inputs),
         switches={
             name: schedule.switches.index(node)
             for node, name in kernel.switches.items()
         },
-        pointers=dict(sorted(pointers.items())),
         scalars=list(kernel.scalars.values()),
-        loads=loads,
+        loads=[(i, kernel.operands[i]) for i in stage.reads]
+        + list(enumerate(kernel.inputs.values(), first_input)),
         statements=[
             ("int" if kind is Type.BOOL else "real", name, text)
             for name, kind, text in kernel.statements
         ],
-        stores=stores,
+        stores=list(zip(places, kernel.results, strict=True)),
     )

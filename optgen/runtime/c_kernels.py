@@ -1,7 +1,7 @@
 """Stages as C: one call for a whole batch, over a table of pointers.
 
 The planner has checked the size, dtype, device and layout of every tensor that gets
-here. A stage's tensors are the operands, then its inputs, then its outputs.
+here. A stage's tensors are the operands, then its results, then its inputs.
 """
 
 import ctypes
@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from .c_build import BuildError, compiler_command, load_library
-from .c_sources import C_DRIVER, C_MATH, C_PRELUDE
+from .c_driver import C_DRIVER, C_QUANTIZATION
+from .c_sources import C_FORMATS, C_MATH, C_PRELUDE
 from .jobs import Job
+from .rule import Stage
 from .staged import Launch, Window
 
 _FORMAT_CODES = {
@@ -65,10 +67,79 @@ def _header(dtype: torch.dtype) -> str:
     return ("#define DOUBLE" if dtype is torch.float64 else "") + C_PRELUDE
 
 
-def _driver(dtype: torch.dtype) -> Any:
-    run = load_library(compiler_command(), _header(dtype) + C_DRIVER).run
+def _driver(job: Job) -> Any:
+    """Only the parts that this job needs, as each adds to the first step's wait."""
+    source = _header(job.batch.dtype) + "#define WINDOWS\n" * job.batch.rule.shaped
+    if any(operand.format.dtype is torch.int8 for _, operand in job.present):
+        source += "#define QUANTIZED\n" + C_QUANTIZATION
+    run = load_library(compiler_command(), source + C_DRIVER).run
     run.argtypes = [ctypes.c_void_p]
     return run
+
+
+def _modes(stage: Stage, job: Job) -> list[int]:
+    """How a stage uses each operand; 0 for one that it does not."""
+    stores = [output.where for output in stage.outputs if output.action == "store"]
+    modes = [
+        (slot in stage.reads) * _READ | (slot in stores) * _WRITE
+        for slot in range(len(job.operands))
+    ]
+    return [
+        (
+            mode | operand.format.dither * _DITHER | operand.format.kahan * _KAHAN
+            if mode and operand
+            else 0
+        )
+        for mode, operand in zip(modes, job.operands, strict=True)
+    ]
+
+
+def _entry_point(stage: Stage, job: Job) -> str:
+    """What the driver calls: the stage, on one element at a time, between the loads and
+    stores of its operands' formats. The compiler makes one vector loop of it all."""
+    real = job.batch.dtype
+    places = [
+        (
+            (
+                operand.format.dtype
+                if operand and operand.format.dtype is not torch.int8
+                else real
+            ),
+            mode,
+        )
+        for operand, mode in zip(job.operands, _modes(stage, job), strict=True)
+    ]
+    for output in stage.outputs if stage.outputs[0].action != "store" else ():
+        places.append(
+            (
+                real,
+                _WRITE
+                * bool(output.wanted is None or job.scalars.switches[output.wanted]),
+            )
+        )
+    accesses = [
+        f"at[{k}], i, {_FORMAT_CODES[dtype]}, {mode}"
+        for k, (dtype, mode) in enumerate(places)
+    ]
+    modes, count = [mode for _, mode in places], len(places)
+    loads = (
+        f"x[{k}] = {f'load({accesses[k]})' if modes[k] & _READ else 0};"
+        for k in range(count)
+    )
+    stores = (
+        f"store({accesses[k]}, x[{k}]);" for k in range(count) if modes[k] & _WRITE
+    )
+    return f"""
+void entry_{stage.index}(int64_t n, const Place *restrict at, const real *restrict scalars) {{
+    INDEPENDENT for (int32_t i = 0; i < (int32_t)n; i++) {{
+        real x[STAGE_{stage.index}_VALUES];
+        {" ".join(loads)}
+        for (int k = {count}; k < STAGE_{stage.index}_VALUES; k++) x[k] = ((const real *)at[k].data)[i];
+        stage_{stage.index}(x, scalars);
+        {" ".join(stores)}
+    }}
+}}
+"""
 
 
 _failures: dict[tuple[str, ...], str] = {}
@@ -91,19 +162,32 @@ class CKernels:
     """The stages of one optimizer, built for one dtype and one setting of the switches."""
 
     def __init__(self, source: str, job: Job) -> None:
-        dtype = job.batch.dtype
         settings = "".join(
             f"#define SWITCH_{i} {int(bool(on))}\n"
             for i, on in enumerate(job.scalars.switches)
         )
-        library = load_library(
-            compiler_command(), _header(dtype) + C_MATH + settings + source
-        )
-        self.run = _driver(dtype)
-        self.stages = [
-            ctypes.cast(library[f"stage_{stage.index}"], ctypes.c_void_p).value or 0
-            for stage in job.batch.rule.stages
-        ]
+        self.source = _header(job.batch.dtype) + C_MATH + C_FORMATS + settings + source
+        self._built: dict[tuple[Any, ...], tuple[Any, list[tuple[int, list[int]]]]] = {}
+        self._for_formats(job)
+
+    def _for_formats(self, job: Job) -> tuple[Any, list[tuple[int, list[int]]]]:
+        """The driver; and each stage's entry point, with its operands' modes."""
+        formats = tuple([operand and operand.format for operand in job.operands])
+        if formats not in self._built:
+            stages = job.batch.rule.stages
+            library = load_library(
+                compiler_command(),
+                self.source + "".join(_entry_point(stage, job) for stage in stages),
+            )
+            entries = (
+                ctypes.cast(library[f"entry_{stage.index}"], ctypes.c_void_p).value or 0
+                for stage in stages
+            )
+            self._built[formats] = _driver(job), [
+                (entry, _modes(stage, job))
+                for entry, stage in zip(entries, stages, strict=True)
+            ]
+        return self._built[formats]
 
     def __call__(self, launch: Launch) -> None:
         job, stage = launch.job, launch.stage
@@ -120,31 +204,29 @@ class CKernels:
             return numbers.buffer_info()[0]
 
         def window(mode: int, of: Window) -> tuple[int, ...]:
-            rows = of.rows if of.reduced <= 1 else of.rows.to(job.batch.dtype)
+            rows = of.rows if not of.reduced else of.rows.to(job.batch.dtype)
             alive.append(rows)
             first, stride = rows.data_ptr(), rows.shape[1] * rows.element_size()
             pointers = address([first + i * stride for i in range(len(rows))])
             return mode, _FORMAT_CODES[rows.dtype], 0, of.reduced, of.inner, pointers, 0
 
-        stores = [o.where for o in stage.outputs if o.action == "store"]
+        run, entries = self._for_formats(job)
+        entry, modes = entries[stage.index]
         described: list[int] = []
         written: list[Tensor] = []
         keys = 0
-        for slot, operand in enumerate(job.operands):
-            mode = (slot in stage.reads) * _READ | (slot in stores) * _WRITE
+        for slot, (operand, mode) in enumerate(zip(job.operands, modes, strict=True)):
             if operand is None or not mode:
                 described += _ABSENT
                 continue
-            dtype, dither, kahan = operand.format
             extra = (
                 address(list(map(Tensor.data_ptr, operand.extra)))
                 if operand.extra
                 else 0
             )
-            mode |= dither * _DITHER | kahan * _KAHAN
             described += (
                 mode,
-                _FORMAT_CODES[dtype],
+                _FORMAT_CODES[operand.format.dtype],
                 slot,
                 1,
                 1,
@@ -153,14 +235,14 @@ class CKernels:
             )
             if mode & _WRITE:
                 written += operand.data
-                keys = job.keys.data_ptr() if dither else keys
-        for given in launch.inputs:
-            described += window(_READ, given) if given else (_ZERO, *_ABSENT[1:])
-        if not stores:
+                keys = job.keys.data_ptr() if mode & _DITHER else keys
+        if stage.outputs[0].action != "store":
             for output, result in zip(stage.outputs, launch.results, strict=True):
                 described += (
                     window(_ACTIONS[output.action], result) if result else _ABSENT
                 )
+        for given in launch.inputs:
+            described += window(_READ, given) if given else (_ZERO, *_ABSENT[1:])
 
         count = len(launch.scalars)
         if job.on_device or Tensor in map(type, launch.scalars):
@@ -171,9 +253,9 @@ class CKernels:
             scalars, stride = numbers.buffer_info()[0], 0
         pool = 0 if _Pool.forked else _Pool.entry()
         head = [
-            self.stages[stage.index], pool, torch.get_num_threads(), len(job.sizes),
+            entry, pool, torch.get_num_threads(), len(job.sizes),
             len(described) // len(_ABSENT), count, stride, scalars, keys, address(job.sizes),
         ]  # fmt: skip
-        if self.run(address(head + described)):
+        if run(address(head + described)):
             raise MemoryError("no memory for the optimizer's work list")
         torch.autograd.graph.increment_version(written)

@@ -31,5 +31,7 @@ def counter_start(key: Value, stream: Value) -> Value:
 def random_bits(start: Value, like: Tensor) -> Tensor:
     """31 bits for each element of the flat tensor `like`."""
     counters = torch.arange(like.numel(), device=like.device) + start
-    bits: Tensor = (mix(counters) >> 1).to(torch.int32)
+    # Cheaper than `mix`, and as good in its top bits, which are all that rounding uses.
+    x = (counters & WORD) * 0x61C88647 & WORD
+    bits: Tensor = (((x ^ (x >> 15)) * 0x735A2D97 & WORD) >> 1).to(torch.int32)
     return bits

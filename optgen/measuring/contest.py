@@ -1,0 +1,166 @@
+"""Measures rival optimizers on one set of parameters, and shows the results."""
+
+import dataclasses
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optgen.errors import OptgenError
+from optgen.measuring.memory import peak_bytes, state_bytes
+from optgen.measuring.timing import alternate, seconds
+
+Maker = Callable[[list[Tensor]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    optimizer: str
+    model: str
+    implementation: str
+    step_seconds: float
+    ratio: float
+    """To the first rival's step."""
+    first_step_seconds: float
+    state_bytes: int
+    peak_bytes: int | None
+    """Beyond the parameters, the gradients and the states."""
+
+
+def ready(optimizer: Any) -> Any:
+    """Schedule-free optimizers step only in training mode."""
+    getattr(optimizer, "train", bool)()
+    return optimizer
+
+
+def _extra_bytes(make: Maker, params: list[Tensor]) -> int:
+    """Over a new optimizer's first steps, so that scratch memory which it keeps counts."""
+    optimizer = ready(make(params))
+    before = state_bytes(optimizer)
+    peak = peak_bytes(
+        lambda: [optimizer.step() for _ in range(3)], params[0].device.type
+    )
+    return max(0, peak - (state_bytes(optimizer) - before))
+
+
+def contest(
+    optimizer: str,
+    model: str,
+    rivals: Mapping[str, Maker],
+    params: list[Tensor],
+    rounds: int = 9,
+    memory: bool = True,
+    progress: Callable[[], object] = bool,
+) -> list[Measurement]:
+    optimizers, first, peaks = {}, {}, {}
+    for name, make in rivals.items():
+        optimizers[name] = ready(make(params))
+        first[name] = seconds(optimizers[name].step)
+        peaks[name] = _extra_bytes(make, params) if memory else None
+        progress()
+    times = alternate({name: each.step for name, each in optimizers.items()}, rounds)
+    base = next(iter(times.values()))
+    return [
+        Measurement(
+            optimizer,
+            model,
+            name,
+            time,
+            time / base,
+            first[name],
+            state_bytes(optimizers[name]),
+            peaks[name],
+        )
+        for name, time in times.items()
+    ]
+
+
+def machine(device: str = "cpu") -> str:
+    name = platform.processor() or platform.machine()
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    elif Path("/proc/cpuinfo").exists():
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(
+            (
+                line.partition(": ")[2]
+                for line in lines
+                if line.startswith("model name")
+            ),
+            name,
+        )
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def table(measurements: Sequence[Measurement]) -> str:
+    rows = [
+        (
+            "optimizer",
+            "model",
+            "implementation",
+            "step ms",
+            "ratio",
+            "first step s",
+            "state MB",
+            "peak MB",
+        )
+    ]
+    for m in measurements:
+        peak = "-" if m.peak_bytes is None else f"{m.peak_bytes / 1e6:.1f}"
+        numbers = (
+            f"{m.step_seconds * 1e3:.3f}",
+            f"{m.ratio:.2f}",
+            f"{m.first_step_seconds:.2f}",
+            f"{m.state_bytes / 1e6:.1f}",
+        )
+        rows.append((m.optimizer, m.model, m.implementation, *numbers, peak))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < 3 else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+
+
+def figure_class() -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise OptgenError("a plot needs matplotlib: pip install matplotlib") from None
+    return Figure
+
+
+def plot(measurements: Sequence[Measurement], path: Path, title: str) -> None:
+    """A panel of bars for each optimizer and model."""
+    names, models = (
+        list(dict.fromkeys(getattr(m, key) for m in measurements))
+        for key in ("optimizer", "model")
+    )
+    rivals = list(dict.fromkeys(m.implementation for m in measurements))
+    size = (2 + 2.6 * len(models), len(names) * (1.2 + 0.28 * len(rivals)))
+    figure = figure_class()(figsize=size, layout="constrained")
+    panels = figure.subplots(len(names), len(models), squeeze=False, sharey=True)
+    for m in measurements:
+        panel = panels[names.index(m.optimizer)][models.index(m.model)]
+        ours = m.implementation.removeprefix("optgen ") in (
+            "single",
+            "foreach",
+            "fused",
+            "native",
+        )
+        bars = panel.barh(
+            rivals.index(m.implementation),
+            m.step_seconds * 1e3,
+            color="tab:blue" if ours else "tab:gray",
+        )
+        panel.bar_label(bars, fmt=" %.3g", fontsize=8)
+        panel.set(title=f"{m.optimizer}, {m.model}", xlabel="ms per step", xmargin=0.25)
+    panels[0][0].set_yticks(range(len(rivals)), rivals)
+    panels[0][0].invert_yaxis()
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=110)

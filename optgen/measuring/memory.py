@@ -1,0 +1,39 @@
+"""How much memory an optimizer keeps, and how much more its steps need."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    values = (value for entry in optimizer.state.values() for value in entry.values())
+    # A tensor subclass, as torchao's quantised states are, keeps its memory in attributes.
+    parts = (
+        (
+            vars(x).values()
+            if type(x) is not torch.Tensor and isinstance(x, torch.Tensor)
+            else [x]
+        )
+        for x in values
+    )
+    return sum(x.nbytes for part in parts for x in part if isinstance(x, torch.Tensor))
+
+
+def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
+    """The most that torch's allocator holds during `work`, beyond what it held before."""
+    if device != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        work()
+        return int(torch.accelerator.max_memory_allocated() - before)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [
+        event for event in profile.kineto_results.events() if event.name() == "[memory]"
+    ]
+    changes = (
+        event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())
+    )
+    return max(itertools.accumulate(changes, initial=0))
