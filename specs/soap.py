@@ -30,14 +30,6 @@ def refined(statistic, basis):
     return orthogonal, order
 
 
-def rotated(x, rows, left, Q_L, right, Q_R):
-    """`x` as a matrix, in the bases of whichever sides have one."""
-    x = reshape(x, (rows, -1))
-    if left:
-        x = Q_L.T @ x
-    return x @ Q_R if right else x
-
-
 @optimizer(
     paper="Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, arXiv:2409.11321",
     follows="pytorch_optimizer.SOAP",
@@ -74,6 +66,7 @@ def SOAP(
     rows = shape(p)[0]
     left = (ndim(p) > 1 or precondition_1d) and rows <= max_precondition_dim
     right = ndim(p) > 1 and numel(p) // rows <= max_precondition_dim
+    G = reshape(g, (rows, -1))
     steps = t - 1
     if steps == 0:
         update = m
@@ -81,9 +74,18 @@ def SOAP(
     else:
         m = beta1 * m + (1 - beta1) * g
         if left or right:
-            v = beta2 * v + (1 - beta2) * reshape(rotated(g, rows, left, Q_L, right, Q_R), shape(p)) ** 2
-            N = rotated(m, rows, left, Q_L, right, Q_R) / (sqrt(reshape(v, (rows, -1))) + eps)
-            update = reshape(rotated(N, rows, left, Q_L.T, right, Q_R.T), shape(p))
+            G_rotated, M_rotated = G, reshape(m, (rows, -1))
+            if left:
+                G_rotated, M_rotated = Q_L.T @ G_rotated, Q_L.T @ M_rotated
+            if right:
+                G_rotated, M_rotated = G_rotated @ Q_R, M_rotated @ Q_R
+            v = beta2 * v + (1 - beta2) * reshape(G_rotated, shape(p)) ** 2
+            N = M_rotated / (sqrt(reshape(v, (rows, -1))) + eps)
+            if left:
+                N = Q_L @ N
+            if right:
+                N = N @ Q_R.T
+            update = reshape(N, shape(p))
         else:
             v = beta2 * v + (1 - beta2) * g**2
             update = m / (sqrt(v) + eps)
@@ -97,7 +99,6 @@ def SOAP(
         p = (1 - step_size * weight_decay) * p
 
     memory = beta2 if shampoo_beta is None else shampoo_beta
-    G = reshape(g, (rows, -1))
     if left:
         L = memory * L + (1 - memory) * (G @ G.T)
         if steps == 0:

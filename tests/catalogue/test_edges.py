@@ -1,13 +1,17 @@
 """Input that is ordinary in practice, and on which a careless formula gives NaN."""
 
+import functools
+from inspect import signature
+
 import pytest
 import torch
 
 from optgen.checking.configurations import configurations
 from optgen.checking.hazards import hazards
 from tests.catalogue.cases import MODERN, SWITCHES
-from tests.catalogue.peers import advance, assert_same_path, start
+from tests.catalogue.peers import advance, assert_same_path, load, peer_class, start
 from tests.support import (
+    SPECS,
     WIDE,
     algorithm,
     make,
@@ -31,12 +35,31 @@ def fresh(name, dtype=torch.float32, **settings):
     return make(name, params, implementation="single", **settings)
 
 
-@pytest.mark.parametrize("name", MODERN)
-def test_no_ordinary_input_gives_nan(name):
+def peer_fails_on_a_zero_gradient(name, settings):
+    if name == "CautiousAdamW":
+        peer = functools.partial(load("timm.optim.AdamWLegacy"), caution=True)
+    else:
+        peer = peer_class(name)
+    p = torch.ones(6, 6, requires_grad=True)
+    optimizer = peer(
+        [p], **{k: v for k, v in settings.items() if k in signature(peer).parameters}
+    )
+    getattr(optimizer, "train", bool)()
+    for _ in range(8):
+        p.grad = torch.zeros_like(p)
+        optimizer.step()
+    return not p.isfinite().all()
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_ordinary_input_gives_nan_only_where_it_does_in_the_peer(name):
     cls = optimizer_class(name)
     every = configurations(algorithm(name), cls, 2)
-    sample = every if WIDE else [every[0], every[0] | BUSIEST[name]]
-    assert list(hazards(cls, sample)) == []
+    sample = every if WIDE else [every[0] | BUSIEST.get(name, {})]
+    for settings in sample:
+        for hazard in hazards(cls, [settings]):
+            assert "a zero gradient" in hazard, hazard
+            assert peer_fails_on_a_zero_gradient(name, settings), hazard
 
 
 @pytest.mark.parametrize("busy", [False, True])

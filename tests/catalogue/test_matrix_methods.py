@@ -98,7 +98,8 @@ def test_soap_matches_the_peer(settings, monkeypatch):
             assert_close(mine["exp_avg"], other["exp_avg"])
             assert_close(mine["exp_avg_sq"], other["exp_avg_sq"])
             for side, factor in enumerate(other["GG"]):
-                assert (f"GG_{side}" in mine) == (len(factor) > 0)
+                for key in (f"GG_{side}", f"Q_{side}"):
+                    assert (key in mine) == (len(factor) > 0)
                 if len(factor):
                     assert_close(mine[f"GG_{side}"], factor)
                     assert_close(mine[f"Q_{side}"].abs(), other["Q"][side].abs())
@@ -153,3 +154,12 @@ def test_refreshes_under_a_cap_agree_with_the_reference(name, dtype):
         SPECS[name], optimizer_class(name), settings, variants, dtype, shapes=shapes, steps=5
     )  # fmt: skip
     assert all(finding.agrees for finding in found.values()), found
+
+
+@pytest.mark.parametrize("name", MATRIX_METHODS)
+def test_a_side_above_the_cap_costs_no_square_state(name):
+    shapes = ((40, 3), (3, 40), (40, 40), (40,), (0, 3), (3, 0))
+    settings = SMALL_MATRICES[name] | {"max_precondition_dim": 5}
+    optimizer = advance(start(optimizer_class(name), settings, shapes=shapes), range(3))
+    for p in params_of(optimizer):
+        assert all(x.numel() <= max(p.numel(), 9) for x in optimizer.state[p].values())
