@@ -202,21 +202,34 @@ class Lowering:
         if test.kind > Kind.HOST:
             self.body += then[1] + otherwise[1]
         for name, (a, b) in pairs.items():
-            if a is b:
-                self.env[name] = a
-            elif test.kind > Kind.HOST or max(a.kind, b.kind) is Kind.HOST:
-                self.assign(name, build.where(test, a, b))
-            else:
-                a, b = build.same_type(a, b)
-                kind = build.merged_kind(a, b)
-                self.env[name] = merged = self._variable(name, kind, a.type)
-                for value, body in ((a, then[1]), (b, otherwise[1])):
-                    if value is not merged:
-                        body.append(Let(merged, build.convert(value, kind)))
+            self._join(name, test, a, b, (then[1], otherwise[1]))
         if test.op == "const":
             self.body += then[1] if test.attr else otherwise[1]
         elif test.kind is Kind.HOST:
             self.body.append(Branch(test, tuple(then[1]), tuple(otherwise[1])))
+
+    def _join(
+        self, name: str, test: Node, a: Node, b: Node, arms: tuple[list[Step], ...]
+    ) -> None:
+        """Gives `name` the value `a` where `test` holds, and `b` elsewhere."""
+        hoisted = max(test.kind, a.kind, b.kind) is Kind.HOST
+        if a is b:
+            self.env[name] = a
+        elif a.op == b.op == "tuple" and len(a.args) == len(b.args) and not hoisted:
+            parts = []
+            for x, y in zip(a.args, b.args, strict=True):
+                self._join(part := f"{name}#{next(self._serial)}", test, x, y, arms)
+                parts.append(self.env.pop(part))
+            self.env[name] = make("tuple", *parts, type=Type.RAW)
+        elif test.kind > Kind.HOST or hoisted:
+            self.assign(name, build.where(test, a, b))
+        else:
+            a, b = build.same_type(a, b)
+            kind = build.merged_kind(a, b)
+            self.env[name] = merged = self._variable(name, kind, a.type)
+            for value, body in zip((a, b), arms, strict=True):
+                if value is not merged:
+                    body.append(Let(merged, build.convert(value, kind)))
 
     def _conditional(self, test: Node, arms: tuple[Expr, ...]) -> Node:
         if test.kind > Kind.HOST:

@@ -11,10 +11,9 @@ from .jobs import CPU_PIECE, DEVICE_PIECE, Job, pieces
 from .layouts import flat
 from .precision import Format
 from .rule import Rule, Steps
+from .scalars import FLOAT32_MAX
 from .staged import STACK_CAPACITY, run_staged
 from .torch_kernels import TorchKernels
-
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class InPlace:
@@ -117,11 +116,11 @@ class InPlace:
 
 def _saturated(scalars: Any) -> Any:
     """torch raises on a scalar that overflows float32, where a kernel takes infinity."""
-    if not any(type(x) is float and _FLOAT32_MAX < abs(x) < math.inf for x in scalars):
+    if not any(type(x) is float and FLOAT32_MAX < abs(x) < math.inf for x in scalars):
         return scalars
     return type(scalars)(
         *(
-            x * math.inf if type(x) is float and abs(x) > _FLOAT32_MAX else x
+            x * math.inf if type(x) is float and abs(x) > FLOAT32_MAX else x
             for x in scalars
         )
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 Value = Any
 """A Python number or bool, or a tensor."""
+FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
@@ -91,8 +92,13 @@ def like(value: Value, dtype: torch.dtype) -> Value:
 
 def _tensors(a: Value, b: Value) -> tuple[Tensor, Tensor]:
     if not isinstance(a, Tensor):
-        a = b.new_full((), a) if isinstance(b, Tensor) else _exact(a)
-    return a, b if isinstance(b, Tensor) else a.new_full((), b)
+        a = _beside(b, a) if isinstance(b, Tensor) else _exact(a)
+    return a, b if isinstance(b, Tensor) else _beside(a, b)
+
+
+def _beside(tensor: Tensor, value: float) -> Tensor:
+    fits = tensor.dtype is torch.float64 or not abs(value) > FLOAT32_MAX
+    return tensor.new_full((), value if fits else value * math.inf)
 
 
 def _exact(value: float) -> Tensor:

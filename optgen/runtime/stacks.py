@@ -166,7 +166,7 @@ class Stack(Alone):
             return value
         value = value.reshape(-1).expand(self.lead)
         if value.is_cpu and type(value) is Tensor:
-            return value.tolist()
+            return super().scalars(value).tolist()
         return list(super().scalars(value).unbind())
 
     def reduce(self, x: Any, op: str, dim: Dim = None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import where
 
 from optgen.checking.reference import Reference
 from tests.compiler.helpers import load, variants
-from tests.support import random_tensors
+from tests.support import IMPLEMENTATIONS, random_tensors
 
 SHAPES = [(3, 4), (3, 4), (2, 5)]
 PRELUDE = """
@@ -104,6 +104,10 @@ CASES = {
     "helpers": (
         "check(lr); m, v = crossed(shrunk(g, on), shrunk(m, False)); p = p - THIRD * g",
         lambda p, g, t, m, v: (p - g / 3, m, shrunk(g) + m),
+    ),
+    "a choice between tuples": (
+        "m, v = crossed(g, m) if t > 2 else crossed(v, lr); p = p - m",
+        lambda p, g, t, m, v: (p - m, m, g + m) if t > 2 else (p - 0.1, 0.1 + 0 * m, v + 0.1),
     ),
     "derived in SymPy": (
         "m = slope(slope(g)); v = slope(v); p = implicit(p - g, lr)",
@@ -266,6 +270,19 @@ def test_any_name_is_an_ordinary_name(role, tmp_path):
                 for p, g in zip(expected, grads, strict=True)
             ]
         assert_close(params, expected, name)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_a_scalar_too_large_for_float32_acts_as_infinity(implementation, tmp_path):
+    text = """
+        @optimizer
+        def Trial(p, g, t, *, limit=1e300):
+            p = p - Min(g, limit) - Min(limit * norm(g), g) - Max(-1e39, g)
+    """
+    p = torch.zeros(3)
+    p.grad = torch.ones(3)
+    load(tmp_path, text).build()([p], implementation=implementation).step()
+    assert p.tolist() == [-3, -3, -3]
 
 
 def test_text_stays_text(tmp_path):
