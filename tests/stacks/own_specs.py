@@ -1,5 +1,7 @@
 """A user's specs, with the reductions that the catalogue has least of."""
 
+from optgen.specs.adamw import AdamW
+from optgen.specs.patches import agc, centralize, clip_update, orthograd, trust_ratio
 from sympy import Abs, sqrt
 
 from optgen import State, amax, amin, mean, ndim, norm, optimizer, sum
@@ -36,4 +38,5 @@ def ClippedGram(p, g, t, *, lr=0.1):
     p = p - lr * cubed / norm(cubed, over="group")
 
 
-OWN = {spec.name: spec for spec in (Extremes, Axes, Gram, ClippedGram)}
+Patched = AdamW.patched(agc, centralize, orthograd, trust_ratio, clip_update)
+OWN = {spec.name: spec for spec in (Extremes, Axes, Gram, ClippedGram, Patched)}

@@ -19,15 +19,15 @@ SECONDS_FOR_A_CALL = 180
 SECONDS_AFTER_A_FAILURE = 5
 
 
-def _serve(rank, store, connection):
+def _serve(rank, ranks, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")
     dist.init_process_group(
         "gloo",
-        store=dist.FileStore(store, RANKS),
+        store=dist.FileStore(store, ranks),
         rank=rank,
-        world_size=RANKS,
+        world_size=ranks,
         timeout=datetime.timedelta(seconds=SECONDS_FOR_A_CALL),
     )
     while True:
@@ -44,15 +44,16 @@ def _serve(rank, store, connection):
 
 
 class Pair:
-    def __init__(self):
+    def __init__(self, ranks=RANKS):
+        self.ranks = ranks
         self.processes, self.connections, self.folder = [], [], None
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(RANKS):
+        for rank in range(self.ranks):
             ours, theirs = context.Pipe()
-            arguments = rank, f"{self.folder.name}/store", theirs
+            arguments = rank, self.ranks, f"{self.folder.name}/store", theirs
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -83,7 +84,7 @@ class Pair:
         return [found.get(each, "it did not answer") for each in self.connections]
 
     def __call__(self, function, *arguments):
-        """Fails the test unless `function(*arguments)` returns on both ranks."""
+        """Fails the test unless `function(*arguments)` returns on every rank."""
         if not self.processes:
             self._start()
         for connection in self.connections:

@@ -12,9 +12,11 @@ from optgen.checking.configurations import accepted_shapes
 from tests import support
 from tests.stacks.own_specs import OWN
 from tests.stacks.pair import RANKS
-from tests.support import SPECS, params_of, random_tensors
+from tests.support import SPECS, WIDE, params_of, random_tensors
 
 EVERY_SPEC = [*SPECS, *OWN]
+_KINDS = ("AdamW", "Rprop", "Adafactor", "Muon", "SOAP", "Prodigy", "AdamWScheduleFree")
+SAMPLE = EVERY_SPEC if WIDE else _KINDS
 LAYOUTS = [
     ((6, 4), Shard(0)),
     ((6, 4), Shard(0)),

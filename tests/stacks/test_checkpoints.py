@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard
 
 from optgen.runtime.states import dequantized
 from tests.stacks.support import (
-    EVERY_SPEC,
+    SAMPLE,
     assert_same,
     make,
     take_steps,
@@ -82,7 +82,7 @@ def spec_resumes(name, folder):
         resumes(build, build, [x for x in SMALL if takes(name, x[0])], folder)
 
 
-@pytest.mark.parametrize("name", EVERY_SPEC)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_two_ranks_resume_on_two_and_on_one(pair, name, tmp_path):
     pair(spec_resumes, name, tmp_path)
 

@@ -102,6 +102,19 @@ def test_partial_and_otherwise_placed_gradients_are_redistributed(pair, name):
     pair(misplaced_gradients_agree, name)
 
 
+def inspection_agrees():
+    updates = []
+    for params in twin_parameters(LAYOUTS):
+        optimizer = make("Lamb", params)
+        take_steps(optimizer, range(2))
+        updates.append(optimizer.inspect(params[3])["update"])
+    assert_same(updates[:1], updates[1:])
+
+
+def test_inspect_shows_the_whole_parameter(pair):
+    pair(inspection_agrees)
+
+
 def a_nan_spreads_as_in_one_process():
     sharded, plain = twin_parameters([((4, 2), Shard(0))])
     for row in (0, 3):

@@ -18,9 +18,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 from optgen.runtime.combined import Combined
-from tests.stacks.pair import RANKS
+from tests.stacks.pair import RANKS, Pair
 from tests.stacks.support import (
-    EVERY_SPEC,
+    SAMPLE,
     assert_same,
     class_of,
     make,
@@ -31,10 +31,7 @@ from tests.stacks.support import (
     twin_parameters,
     whole,
 )
-from tests.support import ROOT, WIDE, random_tensors
-
-SAMPLE = ("AdamW", "Rprop", "Adafactor", "Muon", "Lamb", "Prodigy", "Axes", "Gram")
-NAMES = [name for name in EVERY_SPEC if WIDE or name in SAMPLE]
+from tests.support import ROOT, random_tensors
 
 
 def network():
@@ -113,9 +110,34 @@ def agrees_in_every_wrapper(name):
         agrees_when_wrapped(wrapper, lambda model: make(name, trainable(name, model)))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_ddp_fsdp2_and_tensor_parallel_give_the_result_of_one_process(pair, name):
     pair(agrees_in_every_wrapper, name)
+
+
+def two_dimensional(model):
+    grid = mesh((RANKS, RANKS))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    parallelize_module(model, grid["shards"], plan)
+    return fully_shard(model, mesh=grid["replicas"])
+
+
+def agrees_on_a_grid(name):
+    def build(model):
+        return make(name, trainable(name, model))
+
+    ours = two_dimensional(network())
+    train_beside_one_process(ours, build(ours), build, split=False)
+
+
+@pytest.mark.wide
+def test_fully_shard_over_tensor_parallel_on_four_ranks():
+    ranks = Pair(RANKS * RANKS)
+    try:
+        for name in ("AdamW", "Adafactor", "Muon", "Prodigy", "Axes", "Gram"):
+            ranks(agrees_on_a_grid, name)
+    finally:
+        ranks.stop()
 
 
 def muon_and_adamw(model):
@@ -168,7 +190,7 @@ def agrees_under_zero(name):
     train_beside_one_process(ours, optimizer, lambda model: make(name, groups(model)))
 
 
-@pytest.mark.parametrize("name", EVERY_SPEC)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_zero_gives_the_result_of_one_process(pair, name):
     pair(agrees_under_zero, name)
 
