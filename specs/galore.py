@@ -1,6 +1,6 @@
 from sympy import Max, Min, sqrt
 
-from optgen import State, leading, ndim, numel, optimizer, reshape, shape, svd
+from optgen import State, first, leading, ndim, numel, optimizer, reshape, shape, svd
 
 
 @optimizer(
@@ -53,7 +53,7 @@ def GaLore(
     if rank is not None and ndim(p) > 1 and Min(rows, columns) <= max_precondition_dim:
         G = reshape(g, (rows, -1))
         tall = rows >= columns
-        if t == 1 or t % update_proj_gap == 0:
+        if first(P) or t % update_proj_gap == 0:
             left, _, right = svd(G)
             P = leading(right if tall else left, rank)
         projected = (G if tall else G.T) @ P

@@ -52,7 +52,7 @@ def Shampoo(
     rows = shape(p)[0]
     left = rows <= max_precondition_dim
     right = ndim(p) > 1 and numel(p) // rows <= max_precondition_dim
-    refresh = t == 1 or t % preconditioning_compute_steps == 0
+    refresh = t % preconditioning_compute_steps == 0
     if weight_decay != 0:
         if weight_decouple:
             p = (1 - (1 if fixed_decay else lr) * weight_decay) * p
@@ -68,12 +68,12 @@ def Shampoo(
         D = reshape(direction, (rows, -1))
         if left:
             L = L + G @ G.T
-            if refresh:
+            if refresh or first(L_root):
                 L_root = inverse_root(L, right, matrix_eps)
             D = L_root @ D
         if right:
             R = R + G.T @ G
-            if refresh:
+            if refresh or first(R_root):
                 R_root = inverse_root(R, left, matrix_eps)
             D = D @ R_root
         update = reshape(D, shape(p))

@@ -4,6 +4,7 @@ from optgen import (
     State,
     argsort,
     eigh,
+    first,
     mean,
     ndim,
     numel,
@@ -101,14 +102,14 @@ def SOAP(
     memory = beta2 if shampoo_beta is None else shampoo_beta
     if left:
         L = memory * L + (1 - memory) * (G @ G.T)
-        if steps == 0:
+        if first(Q_L):
             Q_L = eigenbasis(L)
         elif steps % precondition_frequency == 0:
             Q_L, order = refined(L, Q_L)
             v = reshape(take(reshape(v, (rows, -1)).T, order).T, shape(p))
     if right:
         R = memory * R + (1 - memory) * (G.T @ G)
-        if steps == 0:
+        if first(Q_R):
             Q_R = eigenbasis(R)
         elif steps % precondition_frequency == 0:
             Q_R, order = refined(R, Q_R)

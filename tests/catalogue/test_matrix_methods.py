@@ -163,3 +163,19 @@ def test_a_side_above_the_cap_costs_no_square_state(name):
     optimizer = advance(start(optimizer_class(name), settings, shapes=shapes), range(3))
     for p in params_of(optimizer):
         assert all(x.numel() <= max(p.numel(), 9) for x in optimizer.state[p].values())
+
+
+@pytest.mark.parametrize("name", MATRIX_METHODS)
+def test_a_cap_raised_in_mid_run_does_not_wait_for_a_refresh(name):
+    rarely = {
+        "Shampoo": {"preconditioning_compute_steps": 99},
+        "SOAP": {"precondition_frequency": 99},
+        "GaLore": {"rank": 2},
+    }[name]
+    settings = rarely | {"max_precondition_dim": 0, "weight_decay": 0}
+    optimizer = advance(start(optimizer_class(name), settings), range(2))
+    optimizer.param_groups[0]["max_precondition_dim"] = 10
+    p = params_of(advance(optimizer, range(2, 3)))[0]
+    before = p.detach().clone()
+    advance(optimizer, range(3, 4))
+    assert (p != before).all()

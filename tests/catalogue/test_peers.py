@@ -11,6 +11,7 @@ from tests.catalogue.cases import (
     LEFT_OUT,
     MATRIX_METHODS,
     ONLY_THEIRS,
+    OTHER_LAYOUT,
     SWITCHES,
 )
 from tests.catalogue.peers import (
@@ -83,24 +84,15 @@ def test_arguments_have_the_order_and_defaults_of_the_peer(name):
         assert theirs[key].default in (None, inspect.Parameter.empty)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Lion",
-        "Lars",
-        "AdaBelief",
-        "Adopt",
-        "LaProp",
-        "MADGRAD",
-        "NovoGrad",
-        "Mars",
-        "CAME",
-    ],
-)
-def test_a_run_goes_on_from_the_checkpoint_of_a_peer_that_counts_by_parameter(name):
+@pytest.mark.parametrize("name", SWITCHES)
+def test_the_checkpoint_of_a_peer_is_continued_or_refused(name):
     settings = required(name) | SWITCHES[name][-1]
     theirs = advance(start(peer_class(name), settings), range(4))
     ours = start(optimizer_class(name), settings | {"implementation": "single"})
+    if name in OTHER_LAYOUT:
+        with pytest.raises(ValueError, match=f"does not fit {name}"):
+            ours.load_state_dict(theirs.state_dict())
+        return
     ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     for p, q in zip(params_of(ours), params_of(theirs), strict=True):
         p.detach().copy_(q)
