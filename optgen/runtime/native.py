@@ -8,16 +8,23 @@ from .c_kernels import CKernels, c_obstacle
 from .jobs import Job
 from .rule import Rule, Steps
 from .staged import run_staged, staged_capacity
+from .triton_kernels import TritonKernels, triton_obstacle, triton_on_cpu
+
+
+def _uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or device.type == "cpu" and triton_on_cpu()
 
 
 class Native:
     name = "native"
 
-    def __init__(self, c: str) -> None:
-        self.c = c
+    def __init__(self, c: str, triton: str) -> None:
+        self.c, self.triton = c, TritonKernels(triton)
         self._built: dict[Any, Any] = {}
 
     def obstacle(self, device: torch.device) -> str | None:
+        if _uses_triton(device):
+            return triton_obstacle(device.type)
         if device.type == "cpu":
             return c_obstacle()
         return f"it has no kernels for {device.type}"
@@ -27,8 +34,10 @@ class Native:
 
     def prepare(self, job: Job) -> None:
         key = (job.batch.dtype, job.scalars.switches)
-        if key not in self._built:
+        if key not in self._built and not _uses_triton(job.batch.device):
             self._built[key] = CKernels(self.c, job)
 
     def run(self, job: Job) -> Steps:
+        if _uses_triton(job.batch.device):
+            return run_staged(job, self.triton)
         return run_staged(job, self._built[job.batch.dtype, job.scalars.switches])
