@@ -17,7 +17,10 @@ def _literal(node: Node) -> Code:
 
 
 _C = Dialect(
-    lambda row: row.c, "{0} ? {1} : {2}", literal=_literal, reserved=("values",)
+    lambda row: row.tensor if row.name == "where" else row.c,
+    "{0} ? {1} : {2}",
+    literal=_literal,
+    reserved=("values", "word"),
 )
 
 

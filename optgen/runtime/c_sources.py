@@ -8,9 +8,11 @@ C_PRELUDE = r"""
 
 #ifdef DOUBLE
 typedef double real;
+typedef uint64_t word;
 #define MATH(name) __builtin_##name
 #else
 typedef float real;
+typedef uint32_t word;
 #define MATH(name) __builtin_##name##f
 #endif
 #define INLINE static inline __attribute__((always_inline))
@@ -37,8 +39,10 @@ INLINE uint32_t mix(uint32_t x) {
     return x ^ (x >> 15);
 }
 
-INLINE uint32_t noise(uint32_t counter) {
-    const uint32_t x = counter * 0x61C88647u;
+/* Counters come multiplied by STRIDE, so that a stage's operands share `i * STRIDE`. */
+#define STRIDE 0x61C88647u
+INLINE uint32_t noise(uint32_t counter, uint32_t i) {
+    const uint32_t x = counter + i * STRIDE;
     return (x ^ (x >> 15)) * 0x735A2D97u;
 }
 """
@@ -64,11 +68,18 @@ C_MATH = r"""
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+/* By bits: of chained `?:`s, a compiler makes branches that it cannot vectorise. */
+INLINE real where(int test, real a, real b) {
+    union { real value; word bits; } x = {a}, y = {b};
+    x.bits = y.bits ^ ((x.bits ^ y.bits) & -(word)test);
+    return x.value;
+}
+
 /* These follow torch, also in what they do with a NaN. */
 INLINE real square(real x) { return x * x; }
-INLINE real sign(real x) { return x > 0 ? (real)1 : x < 0 ? (real)-1 : (real)0; }
-INLINE real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
-INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
+INLINE real sign(real x) { return where(x > 0, 1, 0) - where(x < 0, 1, 0); }
+INLINE real maximum(real a, real b) { return where((a > b) | (a != a), a, b); }
+INLINE real minimum(real a, real b) { return where((a < b) | (a != a), a, b); }
 
 INLINE real modulo(real a, real b) {
     real rest = MATH(fmod)(a, b);
@@ -83,13 +94,13 @@ INLINE real floor_divide(real a, real b) {
 /* libm's does not vectorise. A guess at x^(-1/3) from the bits, then Newton's method. */
 INLINE float cube_root(float x) {
     const int tiny = x < 0x1p-100f;
-    const float y = tiny ? x * 0x1p96f : x;
+    const float y = where(tiny, x * 0x1p96f, x);
     float r = float_of(0x54a21d2a - (uint32_t)(int32_t)((float)(int32_t)(bits_of(y) >> 1) * (2.0f / 3)));
     for (int round = 0; round < 2; round++) r = r * (4.0f / 3 - y * r * (r * r) * (1.0f / 3));
     float root = y * r * r;
     root -= (root * root * (root * r) - y * r) * (r * (1.0f / 3));
-    root = tiny ? root * 0x1p-32f : root;
-    return fabs(x) == INFINITY ? INFINITY : x < 0 ? NAN : x == 0 ? 0 : root;
+    root = where(tiny, root * 0x1p-32f, root);
+    return where(fabs(x) == INFINITY, INFINITY, where(x < 0, NAN, root));
 }
 #endif
 
@@ -122,7 +133,7 @@ INLINE float widen(uint16_t h, const int format) {
 INLINE uint32_t narrow(float x, const int format, const int dither, uint32_t random) {
     if (format == BFLOAT16) {
         const uint32_t b = bits_of(x);
-        return x != x ? 0x7FFF0000 : b + (dither ? random >> 16 : 0x7FFF + (b >> 16 & 1));
+        return b + (x == x ? dither ? random >> 16 : 0x7FFF + (b >> 16 & 1) : 0);
     }
     const uint32_t magnitude = bits_of(x) & 0x7FFFFFFF;
     const int subnormal = magnitude < 0x38800000;
@@ -151,9 +162,10 @@ INLINE void store(Place place, int32_t i, const int format, const int mode, real
         const float kept = format == BFLOAT16 ? float_of(nearest & 0xFFFF0000) : widen(nearest >> 16, format);
         const float lost = __builtin_fabsf(kept) < INFINITY ? (float)value - kept : 0;
         ((uint16_t *)place.data)[i] = nearest >> 16;
-        place.rest[i] = narrow(lost, format, 1, noise(place.counter + (uint32_t)i)) >> 16;
+        const uint32_t random = noise(place.counter, (uint32_t)i);
+        place.rest[i] = (format == BFLOAT16 ? bits_of(lost) + (random >> 16) : narrow(lost, format, 1, random)) >> 16;
     } else {
-        ((uint16_t *)place.data)[i] = narrow((float)value, format, mode & DITHER, noise(place.counter + (uint32_t)i)) >> 16;
+        ((uint16_t *)place.data)[i] = narrow((float)value, format, mode & DITHER, noise(place.counter, (uint32_t)i)) >> 16;
     }
 }
 """

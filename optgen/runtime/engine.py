@@ -282,9 +282,10 @@ def _job(
             + 1
         )
     elif batch.step:
+        counters = _counters(batch)
         counts = (
-            list(map(_value, batch.counters))
-            if batch.counters
+            list(map(_value, counters))
+            if counters
             else [entry.get("step") for entry in entries]
         )
         if not trusted and (
@@ -345,14 +346,20 @@ def _job(
     return job
 
 
+def _counters(batch: Batch) -> Sequence[Any]:
+    """The step counts' memory, where it can be used directly."""
+    return batch.cells.get(len(batch.keys) + 1, ()) if batch.step == "tensor" else ()
+
+
 def _count(job: Job, state: State) -> None:
     batch = job.batch
+    counters = _counters(batch)
     if batch.step == "int":
         for p in job.owners:
             state[p]["step"] += 1
-    elif batch.counters and not isinstance(job.facts.step, Tensor):
+    elif counters and not isinstance(job.facts.step, Tensor):
         count = job.facts.step
-        for counter in batch.counters:
+        for counter in counters:
             counter.value = count
     elif batch.step and job.skip is None:
         torch._foreach_add_(job.columns[-1], 1)

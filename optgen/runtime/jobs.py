@@ -73,8 +73,11 @@ class Batch:
     note: str = ""
     unchanged: Callable[..., bool] | None = None
     pointers: list[list[int]] = field(default_factory=list)
-    counters: list[ctypes.c_float | ctypes.c_double] = field(default_factory=list)
-    """The memory of the step counts, valid while `pointers` is."""
+    cells: dict[int, list[ctypes.c_float | ctypes.c_double]] = field(
+        default_factory=dict
+    )
+    """By column, the memory of the step counts and scalar states, on the CPU. It is
+    valid while `pointers` is, and ten times as quick as a tensor to read and write."""
     cache: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -169,6 +172,8 @@ class Job:
                 values.append(self.shared[info.key])
             elif place is None:
                 values.append(0.0 if info.shape == "scalar" else None)
+            elif (common := self._common_value(place[0], members)) is not None:
+                values.append(common)
             else:
                 tensors = self.columns[place[0]][members]
                 if not info.keepdim:
@@ -180,6 +185,19 @@ class Job:
                 )
                 values.append(stack.of(tensors if stack.lead else tensors[0], dtype))
         return values
+
+    def _cells(self, column: int, members: slice) -> Sequence[Any]:
+        whole = len(self.columns[0]) == len(self.batch.members)
+        return (
+            self.batch.cells.get(column, [])[members]
+            if whole and not self.on_device
+            else []
+        )
+
+    def _common_value(self, column: int, members: slice) -> float | None:
+        """A scalar state as one float, where all the members agree on it."""
+        values = [cell.value for cell in self._cells(column, members)]
+        return values[0] if values and values.count(values[0]) == len(values) else None
 
     def store_small(
         self, stack: Alone, members: slice, old: Sequence[Value], new: Sequence[Value]
@@ -195,6 +213,13 @@ class Job:
                 value = where(self.skip, before, value)
             if info.shape == "shared":
                 shared[info.key] = value
+            elif (
+                place
+                and type(value) is float
+                and (cells := self._cells(place[0], members))
+            ):
+                for cell in cells:
+                    cell.value = value
             elif place is not None:
                 tensors = self.columns[place[0]][members]
                 if isinstance(stack, Stack):

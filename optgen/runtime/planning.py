@@ -44,6 +44,10 @@ from .states import (
 from .torch_private import same_metadata
 
 _COPIED_CAPACITY = 1 << 19
+_CELLS: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+}
 
 
 class Request(NamedTuple):
@@ -387,13 +391,19 @@ def remember(batch: Batch, columns: list[list[Tensor]]) -> None:
     if all(map(has_memory, tensors)):
         batch.unchanged = same_metadata(tensors)
         batch.pointers = [list(map(Tensor.data_ptr, column)) for column in columns]
-        if batch.step == "tensor" and columns[-1][0].is_cpu:
-            batch.counters = [
-                (
-                    ctypes.c_float if step.dtype is torch.float32 else ctypes.c_double
-                ).from_address(step.data_ptr())
-                for step in columns[-1]
-            ]
+        numbers = [
+            place[0]
+            for info, place in zip(batch.rule.small, batch.small, strict=True)
+            if place and info.shape == "scalar"
+        ]
+        for index in numbers + [len(columns) - 1] * (batch.step == "tensor"):
+            if all(
+                x.is_cpu and x.dtype in _CELLS and not x.is_neg()
+                for x in columns[index]
+            ):
+                batch.cells[index] = [
+                    _CELLS[x.dtype].from_address(x.data_ptr()) for x in columns[index]
+                ]
 
 
 def is_void(batch: Batch) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .jobs import Job
 from .rule import Output, Rule, Stage, Steps
-from .scalars import Value, widest_dtype
+from .scalars import FLOAT32_MAX, Value, widest_dtype
 from .shards import Exchange
 from .stacks import Stack, reduced_axes, upload
 
@@ -52,7 +52,8 @@ class Launch(NamedTuple):
             table = torch.empty(1, len(self.scalars), dtype=dtype, device=device)
             for column, value in enumerate(self.scalars):
                 if not isinstance(value, Tensor):
-                    table[:, column].fill_(value)
+                    fits = dtype is torch.float64 or abs(value) <= FLOAT32_MAX
+                    table[:, column].fill_(value if fits else value * math.inf)
         tensors = [(i, x) for i, x in enumerate(self.scalars) if isinstance(x, Tensor)]
         if any(value.numel() > 1 for _, value in tensors):
             table = table.repeat(len(self.job.sizes), 1)
