@@ -117,7 +117,11 @@ def as_markdown(algorithms: list[Algorithm]) -> str:
     ]
     for algorithm, cost in found:
         name, doc = algorithm.program.name, algorithm.program.doc
-        summary = " ".join(doc.partition("\n\n")[0].split()).replace("|", r"\|")
+        first, *rest = doc.split("\n\n")
+        summary = " ".join(
+            [first, *(part for part in rest if part.startswith("With `"))]
+        )
+        summary = " ".join(summary.split()).replace("|", r"\|")
         table.append(
             f"| [{name}](#{name.lower()}) | {_bytes(cost)} | {len(cost.passes)} | {summary} |"
         )

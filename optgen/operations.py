@@ -80,7 +80,7 @@ _ROWS = (
     Operation("logical_and", "both({0}, {1})", "{0} & {1}", "{0} & {1}", "{0} & {1}", arity=2),
     Operation("logical_or", "either({0}, {1})", "{0} | {1}", "{0} | {1}", "{0} | {1}", arity=2),
     Operation("logical_not", "negate({0})", "~{0}", "!{0}", "{0} == 0"),
-    Operation("where", "where({0}, {1}, {2})", "where({0}, {1}, {2})", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", arity=3),
+    Operation("where", "where({0}, {1}, {2})", "where({0}, {1}, {2})", "where({0}, {1}, {2})", "tl.where({0}, {1}, {2})", arity=3),
 )
 # fmt: on
 

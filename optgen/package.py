@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optgen import support
-from optgen.backends.templates import render
+from optgen.backends.templates import exported, render
 from optgen.compiler import IMPLEMENTATIONS, module_source
 from optgen.errors import OptgenError
 from optgen.output.folder import Files, stamps_in
@@ -165,8 +165,8 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
 def _package_init(classes: dict[str, tuple[str, ...]], has_runtime: bool) -> str:
     names = sorted(name for defined in classes.values() for name in defined)
     modules = {
-        file.removesuffix(".py"): sorted(defined)
-        for file, defined in sorted(classes.items())
+        module: sorted(classes[f"{module}.py"])
+        for module in exported(file.removesuffix(".py") for file in classes)
     }
     return _formatted(
         render(

@@ -1,6 +1,8 @@
 """The Jinja environment. Templates hold a file's skeleton; logic lives in Python."""
 
 import functools
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,16 @@ def docstring(text: str, indent: int = 0) -> str:
     )
 
 
+def exported(names: Iterable[str]) -> list[str]:
+    """The order in which linters want `__all__`: constants, classes, then the rest."""
+
+    def key(name: str) -> tuple[bool, bool, str]:
+        natural = re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+        return not (name.isupper() and len(name) > 1), not name[0].isupper(), natural
+
+    return sorted(set(names), key=key)
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -33,7 +45,9 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(literal=python_literal, docstring=docstring)
+    environment.filters.update(
+        literal=python_literal, docstring=docstring, exported=exported
+    )
     return environment
 
 

@@ -13,6 +13,8 @@ FACTS: dict[str, Callable[[Tensor, torch.dtype], Any]] = {
     "numel": lambda p, _: p.numel(),
     "machine_eps": lambda _, dtype: torch.finfo(dtype).eps,
     "is_sparse": lambda *_: False,
+    "option": lambda *_: False,
+    "is_tensor": lambda *_: False,
 }
 
 

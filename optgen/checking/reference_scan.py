@@ -19,7 +19,7 @@ from optgen.language.program import (
 )
 
 FIXED, SINGLE, OWN, FULL = range(4)
-_KNOWN_EARLY = ("shape", "ndim", "numel", "machine_eps")
+_KNOWN_EARLY = ("shape", "ndim", "numel", "machine_eps", "option", "is_tensor")
 _OWN_SHAPE = (
     "matmul",
     "transpose",

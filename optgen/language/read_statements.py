@@ -119,14 +119,19 @@ class StatementReader(ExpressionReader):
         if kind == "tuple":
             if len(items) != count:
                 raise SpecError(f"{len(items)} values cannot be given to {count} names")
-            # Held first, so that `a, b = b, a` swaps.
-            changed = {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
-            symbols = {
+            # What reads a name that is assigned before it is held, so `a, b = b, a` swaps.
+            names = map(ast.unparse, target.elts)
+            symbols = [
                 self.scope.bound.get(n) or sympy.Symbol(self.scope.symbol(n))
-                for n in changed
-            }
+                for n in names
+            ]
             parts = [
-                self.hold(i, source) if i.free_symbols & symbols else i for i in items
+                (
+                    self.hold(item, source)
+                    if item.free_symbols & set(symbols[:i])
+                    else item
+                )
+                for i, item in enumerate(items)
             ]
         else:
             if kind == "symbol":

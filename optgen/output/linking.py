@@ -7,7 +7,7 @@ import tokenize
 from collections.abc import Collection
 
 from optgen import support
-from optgen.backends.templates import docstring
+from optgen.backends.templates import docstring, exported
 
 
 def class_placeholder(index: int) -> str:
@@ -47,7 +47,7 @@ def link(
         [
             summary,
             _imports(sources, clashing),
-            f"__all__ = {classes + functions!r}",
+            f"__all__ = {exported(classes + functions)!r}",
             code,
         ]
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .capture import is_capturing, upload_by_value
 from .scalars import Value, where, widest_dtype
 
 Dim = int | str | None
@@ -187,6 +188,8 @@ class Stack(Alone):
 
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Python numbers on `device`, with no wait for the device."""
+    if is_capturing(device):
+        return upload_by_value(values, dtype, device)
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 

@@ -31,7 +31,8 @@ def crossed(a, b):
     return b, a + b
 
 def check(lr):
-    assert lr > 0
+    awkward = option("foreach") and is_tensor(lr)
+    assert lr > 0 and not awkward
 
 @optimizer
 def Trial(p, g, t, m=State("m", init=1), v=State("v", init=2), *, lr=0.1, k=1.5, off=0.0, on=True):

@@ -13,7 +13,7 @@ import torch
 from optgen.targets import catalogue
 from tests.compiler.helpers import IMPORTS, PLAIN, PLAIN_FIRST_STEP, optgen, spec_file
 from tests.compiler.random_specs import random_spec
-from tests.support import ROOT
+from tests.support import ROOT, WIDE
 
 
 def python(*arguments, cwd, **environment):
@@ -47,13 +47,19 @@ with torch.compiler.set_stance("force_eager"):
 """
 
 
-def test_vendored_code_needs_only_torch(tmp_path):
-    spec, home = spec_file(tmp_path, PLAIN), tmp_path / "home"
-    assert optgen("generate", spec, "--out", tmp_path / "package") == 0
-    assert optgen("generate", spec, "--out", tmp_path / "single", "--single-file") == 0
-    shutil.copytree(tmp_path / "package", home / "some" / "deep" / "place_2")
-    shutil.copy(tmp_path / "single" / "trial.py", home / "lone.py")
-    values = [float(word) for word in python("-c", VENDORED, cwd=home).split()]
+@pytest.fixture(scope="module")
+def vendored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vendored")
+    spec = spec_file(folder, PLAIN)
+    assert optgen("generate", spec, "--out", folder / "package") == 0
+    assert optgen("generate", spec, "--out", folder / "single", "--single-file") == 0
+    return folder
+
+
+def test_vendored_code_needs_only_torch(vendored, tmp_path):
+    shutil.copytree(vendored / "package", tmp_path / "some" / "deep" / "place_2")
+    shutil.copy(vendored / "single" / "trial.py", tmp_path / "lone.py")
+    values = [float(word) for word in python("-c", VENDORED, cwd=tmp_path).split()]
     assert values == pytest.approx([PLAIN_FIRST_STEP] * 16)
 
 
@@ -102,7 +108,7 @@ def test_a_spec_builds_in_an_ipython_cell(tmp_path):
 @pytest.fixture(scope="module")
 def unseen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unseen")
-    for seed in range(4):
+    for seed in range(12 if WIDE else 2):
         text = random_spec(random.Random(seed)).replace(
             "def Random", f"def Random{seed}"
         )
@@ -113,26 +119,19 @@ def unseen(tmp_path_factory):
 def test_the_bytes_do_not_depend_on_the_hash_seed(unseen, tmp_path):
     script = (
         "import sys; from optgen.compiler import module_source; from optgen.targets import resolve\n"
-        "for file in resolve(sys.argv[1:]): print(module_source(file.specs, 'x', None))"
+        "print(module_source([s for f in resolve(sys.argv[1:]) for s in f.specs], 'x', None))"
     )
     targets = [unseen, ROOT / "specs" / "adafactor.py", ROOT / "specs" / "muon.py"]
     first, second = (
         python("-c", script, *targets, cwd=tmp_path, PYTHONHASHSEED=seed)
         for seed in "12"
     )
-    assert "class Random3" in first and first == second
+    assert "class Random1" in first and first == second
 
 
-def test_the_output_passes_ruff_with_its_default_rules(unseen, tmp_path):
-    optgen("generate", unseen, "--out", tmp_path / "package")
-    optgen(
-        "generate",
-        unseen / "random_0.py",
-        "--out",
-        tmp_path / "single",
-        "--single-file",
-    )
-    folders = ["package", "single", ROOT / "generated"]
+def test_the_output_passes_ruff_with_its_default_rules(unseen, vendored, tmp_path):
+    assert optgen("generate", unseen, "--out", tmp_path / "package") == 0
+    folders = ["package", vendored / "single", ROOT / "generated"]
     python(
         "-m",
         "ruff",
