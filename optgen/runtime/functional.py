@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .choosing import Choice, read_choice
@@ -11,6 +10,7 @@ from .engine import Engine
 from .options import check_numbers
 from .planning import Request
 from .rule import Entry, Group, Rule
+from .stepping import step_modes
 from .torch_private import outside_dynamo
 
 _HINTS = ("has_complex", "has_sparse_grad")
@@ -93,7 +93,7 @@ def functional_step(
         for index, p in enumerate(params)
     }
     engine = _engines.setdefault((rule, choice), Engine(rule, choice))
-    with torch.set_grad_enabled(differentiable):
+    with step_modes(differentiable):
         request = Request(group, list(params), list(grads), range(len(params)))
         engine.step(
             [group],

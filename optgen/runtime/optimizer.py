@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -14,15 +13,15 @@ from .choosing import Choice, read_choice
 from .engine import Engine, readable
 from .inspection import Inspection, apply_method, inspect_step
 from .options import check_numbers, check_precision, group_defaults
-from .planning import Request, check_parameter
+from .planning import check_parameter
 from .rule import Entry, Group, Rule
 from .shards import is_sharded
 from .states import complete, facts_of
+from .stepping import in_turns, requests_of, step_modes
 from .torch_private import is_flattened, outside_dynamo
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 StateDtype = torch.dtype | dict[str, torch.dtype] | None
-_grad = attrgetter("grad")
 
 
 class Route(NamedTuple):
@@ -144,33 +143,18 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     @outside_dynamo
     def _step(self) -> None:
         self._check_capture()
-        requests, position = [], 0
-        for group in self.param_groups:
-            params = group["params"]
-            grads = list(map(_grad, params))
-            positions: Any = range(position, position + len(params))
-            position += len(params)
-            if type(None) in map(type, grads):
-                kept = [i for i, grad in enumerate(grads) if grad is not None]
-                params, grads, positions = (
-                    [xs[i] for i in kept] for xs in (params, grads, positions)
-                )
-            requests.append(Request(group, params, grads, positions))
         if not self.engine.plans:
             self._warn_if_flattened()
         scaler = vars(self)
-        was_enabled = torch.is_grad_enabled()
-        torch.set_grad_enabled(bool(self.defaults.get("differentiable")))
-        try:
-            self.engine.step(
-                self.param_groups,
-                requests,
-                self.state,
-                scaler.get("grad_scale"),
-                scaler.get("found_inf"),
-            )
-        finally:
-            torch.set_grad_enabled(was_enabled)
+        with step_modes(bool(self.defaults.get("differentiable"))):
+            for requests in in_turns(requests_of(self.param_groups)):
+                self.engine.step(
+                    self.param_groups,
+                    requests,
+                    self.state,
+                    scaler.get("grad_scale"),
+                    scaler.get("found_inf"),
+                )
 
     def _check_capture(self) -> None:
         """A CUDA graph would replay the step count that it saw, with no error."""

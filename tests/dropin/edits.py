@@ -82,6 +82,10 @@ def replace_the_groups(optimizer, p):
     ]
 
 
+def list_in_a_second_group(optimizer, p):
+    optimizer.param_groups.append(optimizer.param_groups[0] | {"params": [p]})
+
+
 def reorder_the_parameters(optimizer, p):
     optimizer.param_groups[0]["params"].reverse()
 

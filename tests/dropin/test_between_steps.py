@@ -1,6 +1,7 @@
 """Whatever users do to torch's optimizer between steps has the same effect on ours."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -53,15 +54,16 @@ def test_an_edit_acts_as_on_torchs(edit, implementation):
 
 @sweep(turn=3)
 def test_no_cache_outlives_an_edit(name, implementation):
-    optimizer = fresh(name, implementation, SHAPES)
+    optimizer = fresh(name, implementation, SHAPES, lr=1e-3)
     take_steps(optimizer, range(2))
-    for step, edit in enumerate(EDITS.values()):
+    edits = random.Random(name).sample(list(EDITS.values()), len(EDITS) if WIDE else 5)
+    for step, edit in enumerate(edits, 1):
         edit(optimizer, params_of(optimizer)[0])
         new = copy.deepcopy(optimizer)  # It has no cache.
         for each in (optimizer, new):
-            take_steps(each, [step])
+            take_steps(each, [2 * step])
         assert_alike(optimizer, new, 1e-12)
-        take_steps(optimizer, [step])
+        take_steps(optimizer, [2 * step + 1])
 
 
 @each_implementation

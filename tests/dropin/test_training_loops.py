@@ -51,6 +51,16 @@ def test_the_closure_runs_once_with_gradients_on(name, implementation):
     assert_alike(optimizer, plain, 0)
 
 
+@sweep(specs_where(lambda rule: rule.reach == "matrix"))
+def test_autocast_around_the_step_does_not_reach_into_it(name, implementation):
+    inside, plain = (fresh(name, implementation, dtype=torch.float32) for _ in "ab")
+    with torch.autocast("cpu"):
+        take_steps(inside, range(3))
+        assert torch.is_autocast_enabled("cpu")
+    take_steps(plain, range(3))
+    assert_alike(inside, plain, 0)
+
+
 SCHEDULES = {
     "one cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10),
     "cyclic": lambda o: lr_scheduler.CyclicLR(o, 1e-3, 0.1, step_size_up=3),
@@ -235,11 +245,13 @@ def test_a_group_added_in_mid_run(name, implementation, float64_scalars):
 
 @pytest.mark.inductor
 @each_implementation
-@pytest.mark.parametrize("name", ["AdamW", "NAdam"])
-def test_a_users_own_compile_around_the_step(name, implementation, float64_scalars):
+@pytest.mark.parametrize("name, bare", [("AdamW", True), ("NAdam", False)])
+def test_a_users_own_compile_around_the_step(
+    name, bare, implementation, float64_scalars
+):
     pair = Pair(name, implementation, lr=torch.tensor(0.1))
     schedulers = [lr_scheduler.StepLR(optimizer, 1, 0.9) for optimizer in pair]
-    compiled = torch.compile(lambda: pair.ours.step())
+    compiled = torch.compile(pair.ours.step if bare else lambda: pair.ours.step())
     with torch.compiler.set_stance(force_backend="eager"):
         for step in range(4):
             set_gradients(pair.ours, step)
