@@ -37,9 +37,8 @@ def triton_obstacle(device_type: str) -> str | None:
             return "with TRITON_INTERPRET set, its kernels take CPU tensors only"
         elif triton.runtime.driver.active.get_current_target().backend != "cuda":
             return "its Triton kernels are for NVIDIA's GPUs"
-    except (
-        Exception
-    ) as error:  # Triton builds its driver with the machine's C compiler.
+    except Exception as error:  # noqa: BLE001
+        # Triton builds its driver with the machine's C compiler, and fails in many ways.
         return f"Triton cannot start ({error})"
     return None
 

@@ -97,10 +97,10 @@ class _TileText:
     def _scalar(self, name: str) -> str:
         if self.kinds[name] is float:
             return f"real({name})"
-        return f"tl.load({name} + tensor * stride_of_{name}).to(REAL)"
+        return f"real(tl.load({name} + tensor * stride_of_{name}))"
 
     def _output(self, j: int, kind: str) -> str:
-        value = f"tile_of(results[{j}])"
+        value = f"results[{j}].to(REAL)"
         if kind == "store":
             return self._store(int(self.program.stage.outputs[j].where or 0), value)
         if kind == "keep":
@@ -167,5 +167,5 @@ def triton_kernel(program: Program, interpreted: bool) -> Any:
     # Triton compiles a function from its source, which it asks `inspect` for.
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     namespace: dict[str, Any] = {"__name__": "optgen_triton"}
-    exec(compile(text, file, "exec"), namespace)
+    exec(compile(text, file, "exec"), namespace)  # noqa: S102
     return namespace["kernel"]

@@ -50,7 +50,7 @@ TRITON_MATH = """
 @jit
 def real(x):
     # Triton would take a bare number as float32.
-    return tl.full((), x, REAL)
+    return tl.full((TILE,), x, REAL)
 
 # Triton's own `/`, `sqrt`, `exp` and others are approximate in float32.
 @jit
@@ -133,10 +133,6 @@ def write(address, i, size, x, WHOLE: tl.constexpr):
         tl.store(tl.multiple_of(address.to(tl.pointer_type(x.dtype)), 16) + i, x)
     else:
         tl.store(address.to(tl.pointer_type(x.dtype)) + i, x, mask=i < size)
-
-@jit
-def tile_of(x):
-    return tl.broadcast_to(x.to(REAL), (TILE,))
 
 @jit
 def gather(rows, tensor, i, size, reduced, inner):

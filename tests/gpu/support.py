@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from optgen.checking.configurations import configurations
+from tests.support import SPECS, algorithm, optimizer_class, params_of
+
+
+def sampled(*names):
+    """Every spec under `make test-all`, and these under `make test`."""
+    return [
+        pytest.param(n, marks=[] if n in names else pytest.mark.wide) for n in SPECS
+    ]
+
+
+def busy_settings(name):
+    """Settings that turn many of the spec's switches."""
+    return configurations(algorithm(name), optimizer_class(name), 1)[-1]
+
+
+def tensors_of(optimizer):
+    """Copies of the parameters and their states, on the CPU."""
+    return [
+        {
+            key: torch.as_tensor(x).detach().cpu().clone()
+            for key, x in [("p", p), *optimizer.state[p].items()]
+        }
+        for p in params_of(optimizer)
+    ]
+
+
+def assert_same(ours, theirs, **tolerances):
+    torch.testing.assert_close(
+        tensors_of(ours), tensors_of(theirs), equal_nan=True, **tolerances
+    )
