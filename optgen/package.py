@@ -80,6 +80,8 @@ def _check_names(owners: dict[str, tuple[str, ...]]) -> None:
                 raise OptgenError(
                     f"the package needs the name `{name}`; rename that spec of {file}"
                 )
+            if seen.get(name) == file:
+                raise OptgenError(f"two specs of {file} are called {name}; rename one")
             if name in seen:
                 raise OptgenError(
                     f"{seen[name]} and {file} both define {name}; rename one, or delete the old module"

@@ -8,7 +8,7 @@ from optgen.backends.hoisted import Hoisted, HostWriter
 from optgen.backends.names import Names
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, LoweredMethod, Slot, leaves
 from optgen.ir.guards import condition
-from optgen.ir.lower import Requirement
+from optgen.ir.lower_expressions import Requirement
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
 from optgen.language.declarations import State
 

@@ -8,7 +8,8 @@ from optgen.errors import SpecError
 from optgen.ir import build
 from optgen.ir.dataflow import Flow
 from optgen.ir.guards import Guards, atoms
-from optgen.ir.lower import Lowering, Requirement
+from optgen.ir.lower import Lowering
+from optgen.ir.lower_expressions import Requirement
 from optgen.ir.nodes import (
     FALSE,
     ONE,

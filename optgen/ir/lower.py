@@ -1,21 +1,17 @@
 """Lowers SymPy statements to IR statements. This is where SymPy ends."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from sympy import Expr
 
-from optgen.errors import Position, SpecError
+from optgen.errors import SpecError
 from optgen.ir import build
 from optgen.ir.dataflow import Flow
-from optgen.ir.guards import Guards, condition
-from optgen.ir.nodes import FALSE, TRUE, Kind, Loop, Node, Type, const, make, postorder
+from optgen.ir.lower_expressions import ExpressionLowering
+from optgen.ir.nodes import Kind, Loop, Node, Type, make, postorder
 from optgen.ir.statements import Branch, Let, Note, Step
-from optgen.language.expressions import python_value, split
 from optgen.language.printing import (
-    REDUCTIONS,
     display_name,
     equation_text,
     expression_text,
@@ -25,54 +21,14 @@ from optgen.language.program import (
     Check,
     Choice,
     Equation,
-    Program,
     Repeat,
     assigned,
     read,
 )
-from optgen.operations import DECOMPOSITIONS, MATRIX_OPERATIONS, OPERATIONS
-
-_FACTS = {
-    "shape": Type.RAW,
-    "ndim": Type.NUMBER,
-    "numel": Type.NUMBER,
-    "machine_eps": Type.NUMBER,
-}
 
 
-@dataclass(frozen=True)
-class Requirement:
-    """An assert: `test` is true wherever the assert holds or is not reached."""
-
-    test: Node
-    text: str
-    message: tuple[str | Node, ...]
-    position: Position
-
-
-class Lowering:
-    """Runs statements on nodes. Hoisted values live in `env` and leave no statement."""
-
-    def __init__(
-        self, program: Program, inputs: dict[str, Node], guards: Guards
-    ) -> None:
-        self.program = program
-        self.inputs = inputs
-        self.guards = guards
-        self.env = dict(inputs)
-        self.body: list[Step] = []
-        self.stored = {state.name: state for state in program.stored}
-        self.uses = dict.fromkeys(self.stored, FALSE)
-        self.requirements: list[Requirement] = []
-        self.host_names: dict[Node, str] = {}
-        self.totals: list[tuple[str, str]] = []
-        self.forward_dims: list[Position] = []
-        self.position = program.position
-        self._path = TRUE
-        self._active = TRUE
-        self._arm = 0
-        self._loops = 0
-        self._serial = itertools.count(1)
+class Lowering(ExpressionLowering):
+    """Runs statements on nodes."""
 
     def run(self, block: Block) -> None:
         for statement in block:
@@ -89,56 +45,6 @@ class Lowering:
                         self._check(statement)
             except SpecError as error:
                 raise error.at(statement.position) from None
-
-    def _use(self, name: str) -> None:
-        if name in self.uses:
-            self.uses[name] = self.guards.either(self.uses[name], self._path)
-
-    def _variable(self, name: str, kind: Kind, type: Type) -> Node:
-        return make("var", attr=(name, self._arm), kind=kind, type=type)
-
-    def assign(self, name: str, value: Node, *comments: str) -> None:
-        if name in self.stored or name == self.program.param:
-            value = self._fitted(name, value)
-            kind = self.inputs[name].kind
-        else:
-            kind = value.kind
-        if kind is Kind.HOST:
-            self.env[name] = value
-            self.host_names.setdefault(value, name)
-        elif value.op == "tuple":
-            parts = [self._held(part) for part in value.args]
-            self.env[name] = make("tuple", *parts, type=Type.RAW)
-        else:
-            self.env[name] = self._variable(name, kind, value.type)
-            self.body.append(Let(self.env[name], value, comments))
-
-    def _held(self, value: Node, name: str = "value") -> Node:
-        """`value` in a variable that nothing will overwrite."""
-        if value.kind is Kind.HOST:
-            return value
-        name = f"{name}#{next(self._serial)}"
-        self.assign(name, value)
-        return self.env.pop(name)
-
-    def _fitted(self, name: str, value: Node) -> Node:
-        """`value` in the kind and shape of the state or parameter `name`."""
-        self._use(name)
-        kind = self.inputs[name].kind
-        if kind is Kind.HOST:
-            return build.truth(value)
-        value = build.number(value)
-        if kind is Kind.SCALAR and value.kind > kind:
-            raise SpecError(
-                f"`{name}` holds one number, but this is a tensor; reduce it, as with `mean(...)`"
-            )
-        if self._loops and kind is Kind.PARAM:
-            raise SpecError(
-                f"a counted loop cannot assign `{name}`; work on a copy, and assign `{name}` after it"
-            )
-        if kind is Kind.SHAPED and value.kind < kind:
-            return make("fit", build.convert(value, kind), self.env[name])
-        return build.convert(value, kind)
 
     def _equation(self, equation: Equation) -> None:
         name, text = equation.target, equation_text(equation)
@@ -323,152 +229,3 @@ class Lowering:
         self._require(
             build.truth(self.value(check.test)), expression_text(check.test), message
         )
-
-    def _require(self, test: Node, text: str, message: tuple[str | Node, ...]) -> None:
-        values = [test, self._active, *(p for p in message if isinstance(p, Node))]
-        if any(value.kind > Kind.HOST for value in values):
-            raise SpecError(
-                "an assert may test hyperparameters and shapes, but not tensors"
-            )
-        unreached = condition(self.guards.negate(self._path))
-        test = build.elementwise("logical_or", unreached, test)
-        self.requirements.append(Requirement(test, text, message, self.position))
-
-    def value(self, expr: Expr) -> Node:
-        op, args = split(expr)
-        if op == "symbol":
-            self._use(args[0])
-            return self.env[args[0]]
-        if op in ("number", "text"):
-            return const(args[0])
-        if op in ("none", "true", "false"):
-            return const(python_value(expr))
-        if op == "where":
-            return self._conditional(build.truth(self.value(args[0])), args[1:])
-        if op in OPERATIONS:
-            return build.elementwise(op, *map(self.value, args))
-        if op in REDUCTIONS:
-            return self._reduction(
-                op, self.value(args[0]), *map(python_value, args[1:])
-            )
-        if op in MATRIX_OPERATIONS:
-            return self._matrix(op, list(map(self.value, args)))
-        if op == "tuple":
-            return make("tuple", *map(self.value, args), type=Type.RAW)
-        if op == "item":
-            return self._item(args)
-        return self._fact(op, args)
-
-    def _item(self, args: tuple[Expr, ...]) -> Node:
-        whole = self.value(args[0])
-        count = python_value(args[2]) if len(args) > 2 else None
-        if whole.op == "shape" and count is not None and not python_value(args[1]):
-            fits = build.elementwise("eq", make("ndim"), const(count))
-            self._require(fits, f"ndim(p) == {count}", ())
-        return build.item(whole, self.value(args[1]), count)
-
-    def _fact(self, op: str, args: tuple[Expr, ...]) -> Node:
-        if op == "option":
-            return make(op, attr=python_value(args[0]), type=Type.BOOL)
-        if op == "is_sparse":
-            return make(op, type=Type.BOOL)
-        if op == "is_tensor":
-            value = self.value(args[0])
-            if value.kind > Kind.HOST or value.type is not Type.RAW:
-                raise SpecError("`is_tensor` takes a hyperparameter")
-            return make(op, value, type=Type.BOOL)
-        if op == "first":
-            name = getattr(args[0], "name", None)
-            if name not in self.stored or not hasattr(
-                self.stored[name].declared, "shape"
-            ):
-                raise SpecError("`first` takes the name of a state")
-            return make(op, attr=self.stored[name].key, type=Type.BOOL)
-        if op not in _FACTS:
-            raise SpecError(f"`{op}` is not in the spec language")
-        subject = getattr(args[0], "name", None)
-        if (
-            subject not in (self.program.param, self.program.grad)
-            and self.value(args[0]).kind is not Kind.PARAM
-        ):
-            raise SpecError(
-                f"`{op}` takes the parameter, as in `{op}({self.program.param})`"
-            )
-        return make(op, type=_FACTS[op])
-
-    def _reduction(
-        self,
-        op: str,
-        value: Node,
-        dim: int | str | tuple[int, ...] | None,
-        over: str | None,
-    ) -> Node:
-        if over is not None:
-            return self._over_parameters(op, build.number(value), over)
-        axes: list[int | str | None] = (
-            list(dict.fromkeys(dim)) if isinstance(dim, tuple) else [dim]
-        )
-        for axis in axes:
-            if (
-                value.kind is Kind.SHAPED
-                and axis is not None
-                and (isinstance(axis, str) or axis >= 0)
-            ):
-                self.forward_dims.append(self.position)
-            value = build.reduction(op, value, axis)
-        return value
-
-    def _over_parameters(self, op: str, value: Node, scope: str) -> Node:
-        if self._active is not TRUE or self._loops:
-            raise SpecError(
-                "every parameter must reach a reduction with `over`; take it before "
-                "this loop, or before this choice on a parameter's own values"
-            )
-        if op == "norm":
-            squares = build.elementwise("square", value)
-            return build.elementwise(
-                "sqrt", self._over_parameters("sum", squares, scope)
-            )
-        if op == "amin":
-            largest = self._over_parameters(
-                "amax", build.elementwise("neg", value), scope
-            )
-            return build.elementwise("neg", largest)
-        if op == "mean":
-            ones = build.convert(const(1), value.kind)
-            ones = make("fit", ones, value) if value.kind is Kind.SHAPED else ones
-            parts = (self._over_parameters("sum", x, scope) for x in (value, ones))
-            return build.elementwise("div", *parts)
-        share = build.reduction(op, value, None)
-        node = make(
-            "total",
-            share,
-            condition(self._path),
-            attr=len(self.totals),
-            kind=Kind.SCALAR,
-        )
-        self.totals.append((op, scope))
-        return self._held(node, "total")
-
-    def _matrix(self, op: str, args: list[Node]) -> Node:
-        tensors = {"eye": 0, "matmul": 2, "take": 2}.get(op, 1)
-        if any(arg.kind <= Kind.SCALAR for arg in args[:tensors]):
-            raise SpecError(
-                f"`{'@' if op == 'matmul' else op}` takes tensors, not single numbers"
-            )
-        if any(arg.kind > Kind.HOST for arg in args[tensors:]):
-            raise SpecError(
-                f"the sizes in `{op}` must follow from hyperparameters and shapes"
-            )
-        if op == "reshape" and args[1].op not in ("tuple", "shape"):
-            raise SpecError(
-                "`reshape` takes `shape(p)` or a tuple of sizes, written in place"
-            )
-        operands = [
-            build.convert(build.number(arg), Kind.SHAPED) for arg in args[:tensors]
-        ]
-        if op not in DECOMPOSITIONS:
-            return make(op, *operands, *args[tensors:], kind=Kind.SHAPED)
-        factors = self._held(make(op, *operands, type=Type.RAW), "factors")
-        results = (make("result", factors, attr=i) for i in range(DECOMPOSITIONS[op]))
-        return make("tuple", *results, type=Type.RAW)

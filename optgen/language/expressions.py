@@ -120,6 +120,14 @@ def apply_function(function: Any, args: list[Expr]) -> Expr:
         return _piecewise([split(piece)[1] for piece in args])
     name = SYMPY_FUNCTIONS.get(function) or _RELATIONS.get(function)
     title = getattr(function, "__name__", function)
+    if function in (sympy.diff, sympy.solve, sympy.integrate, sympy.simplify):
+        raise SpecError(
+            f"use `{title}` at the top of the file, make a `sympy.Lambda` of its result, and call that here"
+        )
+    if function in (sympy.re, sympy.im, sympy.Derivative):
+        raise SpecError(
+            f"SymPy left `{title}` in this expression; derive it from `symbols(..., real=True)`"
+        )
     if name is None:
         known = ", ".join(sorted(f.__name__ for f in SYMPY_FUNCTIONS))
         raise SpecError(f"`{title}` is not in the spec language; SymPy gives {known}")

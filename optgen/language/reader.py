@@ -34,7 +34,11 @@ from optgen.language.source import Source
 def read_spec(definition: Definition) -> Program:
     """The equations of `definition`, or a `SpecError` that points at its mistake."""
     with limits.deep_recursion():
-        return _SpecReader(definition).program()
+        reader = _SpecReader(definition)
+        try:
+            return reader.program()
+        except SpecError as error:
+            raise error.at(reader.position) from None
 
 
 def _docstring(source: Source) -> str:

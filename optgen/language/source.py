@@ -38,9 +38,15 @@ class Source:
         if found:
             message = "two lambdas share this line; give each a line or a `def`"
             raise SpecError(message, self.position(found[1]))
+        line = code.co_firstlineno
         raise SpecError(
             f"cannot find the source of `{code.co_name}`; define it with a plain "
-            "`def` in a file or a notebook cell"
+            "`def` in a file or a notebook cell",
+            (
+                Position(code.co_filename, line, 1, self.lines[line - 1])
+                if line <= len(self.lines)
+                else None
+            ),
         )
 
     def position(self, node: ast.AST) -> Position:

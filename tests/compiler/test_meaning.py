@@ -18,6 +18,9 @@ THIRD = 1 / 3
 x, y, rate = sympy.symbols("x y rate")
 slope = sympy.Lambda((x,), sympy.diff(sympy.log(1 + x**2), x))
 implicit = sympy.Lambda((x, rate), sympy.solve(y - x + rate * y, y)[0])
+z = sympy.Symbol("z", real=True)
+huber = sympy.Piecewise((z**2 / 2, Abs(z) < 1), (Abs(z), True))
+kinked = sympy.Lambda(z, sympy.diff(huber + Max(z, 0) + sqrt(z**2 + 1), z))
 
 def shrunk(x, on, by=0.5):
     if not on:
@@ -41,6 +44,10 @@ def Trial(p, g, t, m=State("m", init=1), v=State("v", init=2), *, lr=0.1, k=1.5,
 
 def shrunk(x):
     return x / x.norm() if x.norm() > 3 else x / 2
+
+
+def kinked(x):
+    return x.clamp(-1, 1) + (x > 0) + x / (x * x + 1).sqrt()
 
 
 def thrice(x):
@@ -117,6 +124,10 @@ CASES = {
             4 * g * (1 + g * g) / ((1 + g * g) ** 2 + 4 * g * g),
             2 * v / (1 + v * v),
         ),
+    ),
+    "derived from pieces": (
+        "m = kinked(g); p = p - m * v",
+        lambda p, g, t, m, v: (p - kinked(g) * v, kinked(g), v),
     ),
     "loops": (
         """
