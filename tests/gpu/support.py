@@ -4,6 +4,9 @@ import torch
 from optgen.checking.configurations import configurations
 from tests.support import SPECS, algorithm, optimizer_class, params_of
 
+BETAS_DECIDE_A_STATE = ("Prodigy",)
+"""These must read their betas on the host, to know which states exist."""
+
 
 def sampled(*names):
     """Every spec under `make test-all`, and these under `make test`."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.gpu.support import assert_same, busy_settings
+from tests.gpu.support import BETAS_DECIDE_A_STATE, assert_same, busy_settings
 from tests.support import (
     IMPLEMENTATIONS,
     SPECS,
@@ -53,7 +53,8 @@ def test_replays_follow_a_changing_lr_and_betas(name, implementation):
     changing = []
     for optimizer in (captured, eager):
         group = optimizer.param_groups[0]
-        for key in {"lr", "betas"}.intersection(k for k in group if group[k]):
+        keys = ["lr"] if name in BETAS_DECIDE_A_STATE else ["lr", "betas"]
+        for key in filter(group.get, keys):
             changing.append(value := torch.tensor(group[key], device="cuda"))
             group[key] = tuple(value) if value.ndim else value
         take_steps(optimizer, range(3))

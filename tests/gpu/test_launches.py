@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.gpu.support import busy_settings, sampled
-from tests.support import SPECS, algorithm, make, optimizer_class
+from tests.gpu.support import BETAS_DECIDE_A_STATE, busy_settings, sampled
+from tests.support import algorithm, make, optimizer_class
 
 MODES = ("plain", "capturable", "tensor_settings", "capturable_tensors", "grad_scaler")
 NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "set_")
@@ -60,7 +60,7 @@ def launches(name, implementation, mode, shapes):
     if "tensor" in mode:
         if "lr" in group:
             group["lr"] = torch.empty((), device="meta")
-        if group.get("betas"):
+        if group.get("betas") and name not in BETAS_DECIDE_A_STATE:
             group["betas"] = tuple(torch.empty(len(group["betas"]), device="meta"))
     if mode == "grad_scaler":
         optimizer.grad_scale, optimizer.found_inf = torch.empty(2, device="meta")
@@ -87,7 +87,7 @@ def test_more_small_tensors_take_no_more_launches(name, mode, implementation):
     assert not many - few
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", sampled("AdamW", "CautiousAdamW", "Adafactor"))
 def test_foreach_does_not_cut_tensors_into_the_cpus_pieces(name):
     small, large = (launches(name, "foreach", "plain", [(n, n)]) for n in (8, 2048))
     assert not large - small
