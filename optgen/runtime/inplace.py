@@ -68,6 +68,7 @@ class InPlace:
             values = self._values(job, members, start, stop, converted)
             if self.lists:
                 stack = job.stack(members.stop - members.start)
+                stack.like = values[0] if batch.ordinary else ()
             old = job.small_values(stack, members) if rule.small else ()
             operands = (
                 values if self.lists else [value and value[0] for value in values]

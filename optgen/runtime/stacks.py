@@ -13,6 +13,8 @@ from .scalars import Value, where, widest_dtype
 Dim = int | str | None
 Tensors = list[Tensor] | tuple[Tensor, ...]
 _NORM_PIECE = 1 << 16
+_WORTH_A_LAUNCH = 1 << 19
+"""Elements that a GPU writes and reads in about the time of one launch."""
 
 
 class Total(NamedTuple):
@@ -135,6 +137,7 @@ class Stack(Alone):
     ) -> None:
         self.shape, self.dtype, self.device = tuple(shape), dtype, device
         self.lead, self.rank = (count,), rank
+        self.like: Tensors = ()
 
     def _padded(self, sizes: Sequence[int]) -> tuple[int, ...]:
         return (*self.lead, *[1] * (self.rank - len(sizes)), *sizes)
@@ -156,10 +159,12 @@ class Stack(Alone):
     def spread(self, value: Value, p: Any) -> Any:
         value = value.to(self.dtype) if isinstance(value, Tensor) else self.lift(value)
         if value.numel() in (1, len(p)) and math.prod(value.shape[1:]) == 1:
-            return [
+            return self._filled(value) or [
                 x.expand(q.shape)
                 for x, q in zip(self.unstack(value, ()), p, strict=True)
             ]
+        if not value.is_cpu:
+            value = value.expand(self._padded(p[0].shape)).contiguous()
         return list(self.unstack(value, p[0].shape))
 
     def scalars(self, value: Value) -> Any:
@@ -168,7 +173,22 @@ class Stack(Alone):
         value = value.reshape(-1).expand(self.lead)
         if value.is_cpu and type(value) is Tensor:
             return super().scalars(value).tolist()
-        return list(super().scalars(value).unbind())
+        value = super().scalars(value)
+        return self._filled(value) or list(value.unbind())
+
+    def _filled(self, value: Tensor) -> list[Tensor]:
+        """Each parameter's scalar in all of its elements, where that saves launches:
+        on a GPU, a `_foreach` function loops over tensors that it has to broadcast."""
+        sizes = [tensor.numel() for tensor in self.like]
+        if value.is_cpu or len(sizes) < 2 or sum(sizes) > _WORTH_A_LAUNCH * len(sizes):
+            return []
+        counts = upload(sizes, torch.int64, self.device)
+        each_one = value.reshape(-1).expand(self.lead)
+        parts = each_one.repeat_interleave(counts, output_size=sum(sizes)).split(sizes)
+        return [
+            part.as_strided(tensor.shape, tensor.stride())
+            for part, tensor in zip(parts, self.like, strict=True)
+        ]
 
     def reduce(self, x: Any, op: str, dim: Dim = None) -> Tensor:
         if isinstance(x, Tensor):
