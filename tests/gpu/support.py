@@ -1,11 +1,18 @@
 import pytest
 import torch
 
+from optgen import amax, amin, mean, optimizer
 from optgen.checking.configurations import configurations
 from tests.support import SPECS, algorithm, optimizer_class, params_of
 
 BETAS_DECIDE_A_STATE = ("Prodigy",)
 """These must read their betas on the host, to know which states exist."""
+
+
+@optimizer
+def Extremes(p, g, t, *, lr=0.1):
+    """Reductions that the catalogue has few of."""
+    p = p - lr * (amax(g - 9) * amin(p) + amax(g, dim=0) + mean(g, dim=1))
 
 
 def sampled(*names):
@@ -20,14 +27,14 @@ def busy_settings(name):
     return configurations(algorithm(name), optimizer_class(name), 1)[-1]
 
 
-def tensors_of(optimizer):
+def tensors_of(stepped):
     """Copies of the parameters and their states, on the CPU."""
     return [
         {
             key: torch.as_tensor(x).detach().cpu().clone()
-            for key, x in [("p", p), *optimizer.state[p].items()]
+            for key, x in [("p", p), *stepped.state[p].items()]
         }
-        for p in params_of(optimizer)
+        for p in params_of(stepped)
     ]
 
 

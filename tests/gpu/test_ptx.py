@@ -9,7 +9,7 @@ import torch
 from optgen.operations import OPERATIONS
 from optgen.runtime import triton_kernels
 from optgen.runtime.triton_programs import triton_kernel
-from tests.gpu.support import busy_settings, sampled
+from tests.gpu.support import Extremes, busy_settings, sampled
 from tests.support import WIDE, algorithm, make, random_tensors, take_steps
 
 WIDE_LOAD, WIDE_STORE = (
@@ -45,7 +45,10 @@ def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
 
     def compiled(name, dtype=torch.float32, **keywords):
         params = random_tensors([(64, 64)], dtype=dtype)
-        take_steps(make(name, params, implementation="native", **keywords), range(1))
+        optimizer = make(name, params, implementation="native", **keywords)
+        if keywords.get("capturable"):
+            optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0])
+        take_steps(optimizer, range(1))
         assert found
         return found
 
@@ -83,7 +86,15 @@ def test_a_whole_tile_moves_only_in_128_bits(dtype, options, vectors, compiled):
     """`vectors` is a thread's share of the bytes that AdamW reads and writes, over 16."""
     (ptx,) = compiled("AdamW", dtype, **options).values()
     assert (len(WIDE_LOAD.findall(ptx)), len(WIDE_STORE.findall(ptx))) == vectors
+    assert ".param .f64" in ptx  # Scalars arrive unrounded.
     assert not re.findall(r"\S*(?:\.approx|div\.full|\.ftz)\S*", ptx)
+
+
+@pytest.mark.wide
+def test_maxima_compile(compiled):
+    params = random_tensors([(4, 5, 6)])
+    take_steps(Extremes.build()(params, implementation="native"), range(1))
+    assert any("amax" in program.outputs for program in compiled("SGD"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64][: 1 + WIDE], ids=str)

@@ -9,7 +9,7 @@ from optgen.checking.agreement import DTYPES, disagreement
 from optgen.checking.configurations import configurations
 from optgen.runtime import triton_kernels
 from optgen.runtime.triton_programs import TRITON_TILE
-from tests.gpu.support import assert_same, busy_settings, sampled, tensors_of
+from tests.gpu.support import Extremes, assert_same, busy_settings, sampled, tensors_of
 from tests.support import (
     SPECS,
     WIDE,
@@ -139,6 +139,22 @@ def test_nan_and_infinity_spread_as_in_torch(name, triton_device):
         optimizer.step()
     ours, theirs = ([t["p"].isfinite() for t in tensors_of(o)] for o in optimizers)
     torch.testing.assert_close(ours, theirs)
+
+
+def test_maxima_ignore_the_tail_and_keep_a_nan(triton_device):
+    shapes = [(3, 41, 20), (3, 41, 20), (2, 3, 4)]
+    optimizers = [
+        Extremes.build()(
+            random_tensors(shapes, device=triton_device), implementation=name
+        )
+        for name in ("native", "single")
+    ]
+    for optimizer in optimizers:
+        set_gradients(optimizer, 0)
+        params_of(optimizer)[1].grad[2, 40, 19] = math.nan
+        optimizer.step()
+    assert_same(*optimizers)
+    assert [bool(p.isnan().all()) for p in params_of(optimizer)] == [False, True, False]
 
 
 def test_one_launch_steps_all_tensors_and_bumps_versions(triton_device, launches):
