@@ -70,8 +70,8 @@ def _conformed(job: Job, run: Runner) -> Steps:
         operands[slot] = Operand(conformed(operand.data, slot), extra, operand.format)
     with job.replaced(operands):
         yield from run(job)
-    for tensor, copy in written:
-        tensor.copy_(copy)
+    for tensor, stand_in in written:
+        tensor.copy_(stand_in)
 
 
 def _touched_rows(job: Job, run: Runner) -> Steps:
