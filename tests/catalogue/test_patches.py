@@ -161,8 +161,14 @@ def pairs():
 
 
 @pytest.mark.parametrize("base, patch", [p for p in pairs() if not refusal(*p)])
-def test_a_patched_spec_agrees_with_the_reference(base, patch):
+def test_a_patched_spec_agrees_with_the_reference_or_is_refused(base, patch):
     spec, settings = patched(base, patch), required(base)
+    if spec.conventions.sparse == "only" and patch in ("agc", "centralize"):
+        with pytest.raises(
+            SpecError, match="sees only the rows that a gradient touches"
+        ):
+            spec.build()
+        return
     if any(h.name == "weight_decay" for h in read_spec(spec).hyperparameters):
         settings = settings | {"weight_decay": 0.1}
     variants = {name: {"implementation": name} for name in IMPLEMENTATIONS}

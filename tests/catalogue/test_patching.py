@@ -8,7 +8,9 @@ from optgen.specs import MADGRAD, SGD, AdamW, cautious, clip_update, grams
 from sympy import Max, Min
 
 from optgen import State, patch
+from optgen.checking.reference import Reference
 from optgen.errors import SpecError
+from tests.support import SPECS, required
 
 AtModuleLevel = AdamW.patched(grams)
 
@@ -21,6 +23,11 @@ def doubled(update):
 @patch(after="update")
 def clamped(update, *, bound=1.0):
     update = Max(Min(update, bound), -bound)
+
+
+@patch(after="update")
+def zeroed(update):
+    update = 0 * update
 
 
 @patch(after="g")
@@ -128,3 +135,23 @@ def test_a_spec_without_an_update_gives_its_reason():
     assert "`cautious` does not fit MADGRAD: it has no `update`" in message_of(
         MADGRAD.patched(cautious)
     )
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, s in SPECS.items() if "update" not in s.conventions.unpatchable]
+)
+def test_update_is_all_that_a_spec_steps_against(name):
+    def moves(spec):
+        p = torch.ones(4, 4, dtype=torch.float64)
+        reference = Reference(spec, [p], **required(name))
+        for decay in {"weight_decay", "lambd"} & reference.param_groups[0].keys():
+            reference.param_groups[0][decay] = 0.0
+        if spec.conventions.methods:
+            reference.call("train")
+        for _ in range(3):
+            p.grad = torch.randn_like(p)
+            reference.step()
+        return bool((p != 1).any())
+
+    assert moves(SPECS[name])
+    assert not moves(SPECS[name].patched(zeroed, name="Zeroed"))
