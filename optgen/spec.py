@@ -81,7 +81,9 @@ def _assigned_variable(frame: FrameType) -> str | None:
                 ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL")
             ):
                 stored = instruction.argval
-                return str(stored[0] if isinstance(stored, tuple) else stored)
+                name = str(stored[0] if isinstance(stored, tuple) else stored)
+                # Tools that rewrite code, as pytest does, make up variables.
+                return name if name.isidentifier() else None
             break
     return None
 

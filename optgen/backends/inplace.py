@@ -17,7 +17,7 @@ from optgen.ir.algorithm import Algorithm
 from optgen.ir.nodes import ONE, Kind, Node, Type, make, with_args
 from optgen.ir.rewrites import rewritten
 from optgen.ir.stages import from_kernel
-from optgen.ir.statements import Body, Branch, Let, live_after_each
+from optgen.ir.statements import Body, Branch, Let, is_total, live_after_each
 from optgen.operations import COMMUTATIVE, OPERATIONS
 
 _OUTSIDE = frozenset(["<outside>"])
@@ -79,6 +79,8 @@ class InPlaceWriter(GraphWriter):
         self.borrowed = {names[1]: _OUTSIDE}
         self.declared = set(names)
         self.temporaries: list[str] = []
+        self.holding: set[str] = set()
+        """The local names that may keep a tensor like the parameter alive."""
         self.target = ""
         self.live: set[str] = set()
         self.unread: Counter[str] = Counter()
@@ -134,6 +136,7 @@ class InPlaceWriter(GraphWriter):
         note = ": Value" if kind < Kind.PARAM else ": Tensors" * self.lists
         note *= name not in self.declared
         self.declared.add(name)
+        self.holding |= {name} if kind is Kind.PARAM else set()
         self.lines.append(f"{name}{note} = {text}")
 
     def _let(self, let: Let, live: frozenset[Node]) -> None:
@@ -148,6 +151,8 @@ class InPlaceWriter(GraphWriter):
             text = (
                 self._crossing(value) if from_kernel(value) else self.code(value)
             ).text
+            if is_total(let):
+                self._release()
             if let.target in live:
                 self._bind(target, text, let.target.kind)
             else:
@@ -176,6 +181,14 @@ class InPlaceWriter(GraphWriter):
         self.borrowed.pop(target, None)
         if not owned:
             self.borrowed[target] = roots
+
+    def _release(self) -> None:
+        """Every parameter waits here at once. `del` would fail where an arm set no name."""
+        if dead := sorted(self.holding - self.live):
+            self.lines += [
+                "# Frees what is no longer needed, before the wait for other parameters.",
+                " = ".join([*dead, self.variable(self.tensors[0])]),
+            ]
 
     def operation(self, node: Node) -> Code:
         if not from_kernel(node):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from optgen.specs import cautious
 
 from optgen import compiler
 from optgen.costs import costs
@@ -141,3 +142,10 @@ def test_inspect_foretells_the_step_and_changes_nothing(name):
     optimizer.step()
     torch.testing.assert_close(report.get("p", before[0]), p)
     assert report.first_nonfinite is None
+
+
+def test_a_patched_spec_is_named_after_its_variable_or_else_its_patches():
+    Careful = SPECS["SGD"].patched(cautious)
+    assert Careful.name == "Careful"
+    assert SPECS["SGD"].patched(cautious, name="Given").name == "Given"
+    assert SPECS["SGD"].patched(cautious).name == "CautiousSGD"
