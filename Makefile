@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PIP = $(BIN)/pip install --quiet --constraint constraints.txt
+CONSTRAINTS ?= constraints.txt
+PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all lint format bench
+.PHONY: generate test test-all test-versions fuzz sanitize lint format bench bench-all
 
 $(VENV)/.optgen: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +19,8 @@ $(VENV)/.tests: $(VENV)/.optgen requirements/test.txt requirements/peers.txt
 
 generate: $(VENV)/.optgen
 	$(BIN)/optgen generate specs --out generated
+	$(BIN)/optgen explain specs --markdown > docs/catalogue.md.new
+	mv docs/catalogue.md.new docs/catalogue.md
 
 test: $(VENV)/.tests
 	$(PYTEST)
@@ -33,3 +36,35 @@ lint: $(VENV)/.tests
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix-only --quiet --extend-exclude generated .
 	$(BIN)/black --quiet --exclude '/(\.|build|generated|specs)' .
+
+fuzz: $(VENV)/.tests
+	OPTGEN_FUZZ_EXAMPLES=2000 $(PYTEST) tests/compiler/test_fuzz.py
+
+# Python itself is not built with the sanitizers, so their library must be loaded first.
+sanitize: $(VENV)/.tests
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 CC=gcc \
+	OPTGEN_CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	$(BIN)/pytest --capture=sys -m "not inductor" -k "not vectorises" \
+		tests/native/test_kernels.py tests/memory/test_state_dtype.py tests/memory/test_rounding.py
+
+# Several GB for each version.
+TORCH_VERSIONS ?= 2.11.0 2.14.1
+test-versions: $(TORCH_VERSIONS:%=test-torch-%)
+
+test-torch-%:
+	mkdir -p build
+	sed 's/^torch==.*/torch==$*/; /^triton==/d' constraints.txt > build/constraints-$*.txt
+	$(MAKE) test VENV=.venv-$* CONSTRAINTS=build/constraints-$*.txt
+
+bench: $(VENV)/.tests
+	$(BIN)/python -m benchmarks.targets
+
+bench-all: bench
+	$(BIN)/python -m benchmarks.bandwidth
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.peers --plot docs/adamw.png
+	$(BIN)/python -m benchmarks.low_memory
+	$(BIN)/python -m benchmarks.sharded
+
+include gpu.mk

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from optgen.checking.configurations import accepted_shapes, required_settings
-from optgen.compiler import IMPLEMENTATIONS, analyse
+from optgen.compiler import IMPLEMENTATIONS, analyse, module_source
+from optgen.output.loaded import load_class
 from optgen.targets import catalogue
 
 __all__ = ["IMPLEMENTATIONS"]
@@ -30,6 +31,13 @@ def algorithm(name):
 
 def optimizer_class(name):
     return SPECS[name].build()
+
+
+def fresh_class(spec):
+    """The class again, with none of its kernels built yet."""
+    return load_class.__wrapped__(
+        module_source([spec], "fresh", "optgen.runtime"), spec.name
+    )
 
 
 @functools.cache
@@ -69,7 +77,7 @@ def set_gradients(optimizer, seed):
     sparse |= isinstance(optimizer, torch.optim.SparseAdam)
     grads = random_tensors([p.shape for p in params], 1000 + seed, torch.float64)
     for p, grad in zip(params, grads, strict=True):
-        p.grad = grad.to(p).to_sparse(1) if sparse else grad.to(p)
+        p.grad = grad.to(p).to_sparse(min(p.ndim, 1)) if sparse else grad.to(p)
 
 
 def take_steps(optimizer, steps):

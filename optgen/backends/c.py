@@ -17,7 +17,7 @@ def _literal(node: Node) -> Code:
 
 
 _C = Dialect(
-    lambda row: row.tensor if row.name == "where" else row.c,
+    lambda row: row.c,
     "{0} ? {1} : {2}",
     literal=_literal,
     reserved=("values", "word"),

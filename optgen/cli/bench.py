@@ -92,7 +92,7 @@ def _measure(specs: list[Definition], options: argparse.Namespace) -> list[Any]:
 
     if options.device == "cuda" and not torch.cuda.is_available():
         raise OptgenError("--device cuda needs a CUDA GPU, and there is none")
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for spec in specs:
         algorithm, cls = analyse(spec), build_class(spec)
         settings = required_settings(algorithm, cls)
@@ -131,8 +131,8 @@ def run(options: argparse.Namespace) -> int:
     specs = [spec for file in resolve(options.targets) for spec in file.specs]
     from optgen.measuring.contest import figure_class, machine, plot, table
 
-    for path in filter(
-        None, [options.plot, options.json not in (None, "-") and Path(options.json)]
+    for path in (
+        Path(name) for name in (options.plot, options.json) if name not in (None, "-")
     ):
         if not path.parent.is_dir() or path.is_dir():
             raise OptgenError(

@@ -109,12 +109,12 @@ def table(measurements: Sequence[Measurement]) -> str:
         )
     ]
     for m in measurements:
-        peak = "-" if m.peak_bytes is None else f"{m.peak_bytes / 1e6:.1f}"
+        peak = "-" if m.peak_bytes is None else f"{m.peak_bytes / 1e6:.2f}"
         numbers = (
             f"{m.step_seconds * 1e3:.3f}",
             f"{m.ratio:.2f}",
             f"{m.first_step_seconds:.2f}",
-            f"{m.state_bytes / 1e6:.1f}",
+            f"{m.state_bytes / 1e6:.2f}",
         )
         rows.append((m.optimizer, m.model, m.implementation, *numbers, peak))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

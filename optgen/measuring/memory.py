@@ -1,6 +1,7 @@
 """How much memory an optimizer keeps, and how much more its steps need."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -27,6 +28,7 @@ def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
         before = torch.accelerator.memory_allocated()
         work()
         return int(torch.accelerator.max_memory_allocated() - before)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None

@@ -35,7 +35,7 @@ typedef struct {
 } Work;
 
 INLINE real combine(real a, real b, const int is_max) {
-    return !is_max ? a + b : (a > b) | (a != a) ? a : b;
+    return !is_max ? a + b : ((a > b) | (a != a)) ? a : b;
 }
 
 /* In lanes of a fixed number, so that the order is the same on every CPU. */
@@ -92,7 +92,7 @@ static void run_chunk(const Work *work, int64_t index, Place *places, real *scal
             const Operand *o = &launch->operand[k];
             real *tile = places[k].data = tiles + k * TILE;
             if (o->mode & DITHER && o->mode & WRITE)
-                places[k].counter = mix((uint32_t)launch->keys[tensor] + (uint32_t)o->stream) + (uint32_t)start;
+                places[k].counter = (mix((uint32_t)launch->keys[tensor] + (uint32_t)o->stream) + (uint32_t)start) * STRIDE;
             if (o->mode & KAHAN) places[k].rest = (uint16_t *)o->extra[tensor] + start;
             if (o->mode && is_direct(o))
                 places[k].data = o->data[tensor] + start * (o->format == FLOAT64 ? 8 : o->format == FLOAT32 ? 4 : 2);
@@ -209,7 +209,7 @@ INLINE void encode_block(uint32_t n, const real *restrict tile, int8_t *restrict
         const int32_t magnitude = (int32_t)(bits_of(x) & 0x7FFFFFFF);
         const int32_t depth = finite || top > magnitude ? top - magnitude : 0;
         const int32_t coarse = knee + ((depth - knee) >> 2);
-        int32_t code = levels - ((LEAST(depth, coarse) + (int32_t)(noise(counter + i) >> 13)) >> 19);
+        int32_t code = levels - ((LEAST(depth, coarse) + (int32_t)(noise(counter, i) >> 13)) >> 19);
         code = code > !is_signed ? code : !is_signed;
         code = magnitude == 0 ? 0 : code;
         if (!finite) code = magnitude == 0x7F800000 ? levels + 1 : code;
@@ -256,6 +256,6 @@ static void load_codes(int64_t n, real *restrict tile, const int8_t *codes, cons
 /* Only a stage with no reduction stores, so its tiles start at whole blocks. */
 static void store_codes(int64_t n, const real *restrict tile, int8_t *codes, float *scales, int64_t start, uint32_t counter) {
     for (int64_t done = 0; done < n; done += BLOCK)
-        scales[(start + done) / BLOCK] = quantize(LEAST(n - done, BLOCK), tile + done, codes + start + done, counter + (uint32_t)done);
+        scales[(start + done) / BLOCK] = quantize(LEAST(n - done, BLOCK), tile + done, codes + start + done, counter + (uint32_t)done * STRIDE);
 }
 """

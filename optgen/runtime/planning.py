@@ -365,10 +365,10 @@ def _pack_new_states(
             for i, x in fresh
             if has_memory(x) and x.numel() < SMALL_TENSOR and is_dense(x)
         }
-        for index, copy in zip(
+        for index, packed in zip(
             small, packed_copies(list(small.values())) if small else (), strict=True
         ):
-            changes[index][info.key] = merged[index][info.key] = copy
+            changes[index][info.key] = merged[index][info.key] = packed
 
 
 def remember(batch: Batch, columns: list[list[Tensor]]) -> None:

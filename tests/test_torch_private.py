@@ -1,0 +1,96 @@
+"""Each private name of torch that the runtime leans on still means what it did."""
+
+import re
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from optgen.runtime import torch_private as private
+from tests.support import ROOT
+
+
+def test_no_other_module_uses_one():
+    pattern = re.compile(r"\btorch(\.\w+)*\._(?!_|foreach_)")
+    files = (
+        path
+        for path in (ROOT / "optgen").rglob("*.py")
+        if path.name != "torch_private.py"
+    )
+    assert [path.name for path in files if pattern.search(path.read_text())] == []
+
+
+@pytest.mark.inductor
+def test_outside_dynamo():
+    hidden = private.outside_dynamo(lambda: torch.compiler.is_compiling())
+    assert torch.compile(lambda x: x + hidden(), backend="eager")(torch.zeros(())) == 0
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        torch.zeros(3, 2), torch.zeros(3, 2).T, torch.zeros(2, 3, 1), torch.zeros(2, 3).double(),
+        torch.zeros(2, 3, device="meta"), torch.zeros(2, 3).to_sparse(), torch.zeros(2, 3)._neg_view(),
+        torch.nn.Parameter(torch.zeros(2, 3), requires_grad=False), None, 1.0,
+    ],
+)  # fmt: skip
+def test_same_metadata(other):
+    same = private.same_metadata([torch.zeros(2, 3)])
+    assert same(torch.ones(2, 3)) and not same(other)
+
+
+def test_local_shard_and_the_marks_of_flattening(tmp_path):
+    from torch.distributed.fsdp import FlatParameter
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    torch.distributed.init_process_group(
+        "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
+    )
+    try:
+        part = torch.ones(3)
+        assert private.local_shard(
+            DTensor.from_local(part, init_device_mesh("cpu", (1,)))
+        ).is_set_to(part)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert private.is_flattened(FlatParameter(part)) and not private.is_flattened(part)
+
+
+def test_is_fake():
+    with FakeTensorMode():
+        fake = torch.zeros(1)
+    assert private.is_fake(fake) and not private.is_fake(torch.zeros(1))
+
+
+@pytest.mark.inductor
+def test_mark_length_dynamic():
+    graphs = []
+    double = torch.compile(
+        lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    private.mark_length_dynamic(first := torch.zeros(5))
+    double(first), double(torch.zeros(9))
+    assert len(graphs) == 1
+
+
+def test_inductor_cpp_obstacle():
+    assert private.inductor_cpp_obstacle() is None
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        assert "C++ compiler" in private.inductor_cpp_obstacle()
+
+
+def test_inductor_compile():
+    graph = torch.fx.symbolic_trace(lambda x: (x.view(-1),))
+    assert private.inductor_compile(graph, [torch.ones(1, 2)], {})(torch.ones(1, 2))[
+        0
+    ].tolist() == [1, 1]
+
+
+def test_note_step_for_schedulers():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    private.note_step_for_schedulers(optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
+    assert scheduler.get_last_lr() == [0.5]
