@@ -12,7 +12,7 @@ import black
 import pytest
 import torch
 
-from optgen import __version__
+from optgen import __version__, support
 from optgen.compiler import module_source
 from optgen.targets import resolve
 from tests.compiler.helpers import (
@@ -82,6 +82,14 @@ def test_an_edit_needs_force_but_another_layout_is_no_edit(plain, out, capsys):
     assert contents(out) == before
     assert optgen("generate", plain, "--out", out, "--force") == 0
     assert first_step(imported(out).Plain) == pytest.approx(PLAIN_FIRST_STEP)
+
+
+def test_a_new_comment_in_the_support_code_reaches_the_package(plain, out, monkeypatch):
+    optgen("generate", plain, "--out", out)
+    files = support.runtime_files()
+    monkeypatch.setitem(files, "rule.py", files["rule.py"] + "# A new remark.\n")
+    assert optgen("generate", plain, "--out", out) == 0
+    assert "# A new remark." in (out / "_runtime" / "rule.py").read_text()
 
 
 def test_even_force_does_not_overwrite_the_spec_itself(plain, capsys):

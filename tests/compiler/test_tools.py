@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
-from optgen.specs import cautious
 
 from optgen import compiler
 from optgen.costs import costs
 from optgen.language.latex import block_latex
+from optgen.specs import cautious
 from tests.compiler.helpers import (
     PLAIN,
     load,
