@@ -62,7 +62,8 @@ def test_kernels_agree_with_the_reference(name, triton_device, launches):
 
 @pytest.mark.parametrize("name", sampled("CautiousAdamW"))
 def test_layouts_and_sizes(name, triton_device):
-    sizes = [(1, TRITON_TILE * k + n) for k in (1, 2) for n in (-1, 0, 1)]
+    sizes = [(23, 89), (32, 64), (63, 65), (64, 64), (17, 241)]
+    assert {math.prod(s) % TRITON_TILE for s in sizes} == {0, 1, TRITON_TILE - 1}
     shapes = shapes_for(name, [(0, 3), (1, 1), *sizes, (0, 2)])
 
     def params():
