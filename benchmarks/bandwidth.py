@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import optgen.optim as optim
 import torch
 
+import optgen.optim as optim
 from benchmarks.rivals import report
 from optgen.measuring.contest import machine, ready
 from optgen.measuring.models import MODELS

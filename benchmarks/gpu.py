@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import optgen.optim
 import torch
 
+import optgen.optim
 from optgen.measuring.models import MODELS
 from optgen.measuring.timing import alternate, parameters
 

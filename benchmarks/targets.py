@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import optgen.optim as optim
 import torch
 
+import optgen.optim as optim
 from benchmarks.rivals import report, timm_module
 from optgen.measuring.contest import machine
 from optgen.measuring.models import MODELS

@@ -1,7 +1,7 @@
-from optgen.specs.sgd_schedule_free import NOT_TRAINING, averaging
 from sympy import sqrt
 
 from optgen import Shared, State, optimizer
+from optgen.specs.sgd_schedule_free import NOT_TRAINING, averaging
 
 
 def train(p, z, training, betas):

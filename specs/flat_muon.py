@@ -1,7 +1,7 @@
-from optgen.specs.muon import orthogonalized
 from sympy import Max, sqrt
 
 from optgen import State, ndim, numel, optimizer, reshape, shape
+from optgen.specs.muon import orthogonalized
 
 
 @optimizer(

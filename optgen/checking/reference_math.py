@@ -71,6 +71,9 @@ def _factors(name: str, x: Tensor) -> tuple[Tensor, ...]:
         u, s, vh = torch.linalg.svd(x, full_matrices=False)
         return u + poison, s.unsqueeze(-2) + poison, vh.mT + poison
     first, second = getattr(torch.linalg, name)(x)
+    if name == "eigh":
+        flipped = second.amax(-2, keepdim=True) < -second.amin(-2, keepdim=True)
+        second = torch.where(flipped, -second, second)
     return (first.unsqueeze(-2) if name == "eigh" else first) + poison, second + poison
 
 

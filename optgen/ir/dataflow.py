@@ -21,7 +21,11 @@ class Flow:
         return node if node.kind is Kind.HOST else transform(node, self._substitute)
 
     def _substitute(self, node: Node) -> Node:
-        if node.op == "reduce" and node.attr[0] == "norm":
+        if (
+            node.op == "reduce"
+            and node.attr[0] == "norm"
+            and node.args[0].kind is Kind.PARAM
+        ):
             # As a sum, it can be taken in parts: by threads, and by ranks.
             squares = build.elementwise("square", node.args[0])
             return build.elementwise(

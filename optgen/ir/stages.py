@@ -18,7 +18,8 @@ SEE_THROUGH = ("spread", "whole", "lift")
 
 @dataclass(frozen=True)
 class Output:
-    """`action` is "store" (`where` is an operand), "keep", or a reduction along `where`."""
+    """`action` is "store" (`where` is an operand), "keep" (`where` is the dtype that it
+    will be cast to, if any), or a reduction along `where`."""
 
     node: Node
     value: Node
@@ -161,8 +162,15 @@ class _Scheduler:
         return Schedule(exists, tuple(order), self.need, tuple(dict.fromkeys(switches)))
 
     def _output(self, node: Node) -> _Wish:
-        action, dim = node.attr or ("keep", None)
-        return node, node.args[0], action, dim, self.need[node]
+        action, where = node.attr or ("keep", self._only_cast(node))
+        return node, node.args[0], action, where, self.need[node]
+
+    def _only_cast(self, node: Node) -> str | None:
+        """The dtype to which the glue casts `node`, if it does nothing else with it."""
+        users = [user for user in self.glue if node in user.args]
+        if len(users) == 1 and users[0].op == "cast" and node not in self.small:
+            return str(users[0].args[1].attr)
+        return None
 
     def _stage(self, made: list[_Wish]) -> Stage:
         guards, algorithm = self.guards, self.algorithm

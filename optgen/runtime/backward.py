@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from .planning import Request
+from .stepping import step_modes
 from .torch_private import note_step_for_schedulers
 
 
@@ -62,7 +62,7 @@ class BackwardSteps:
         if optimizer is None or self._pauses or p.grad is None:
             return
         groups, count = optimizer.param_groups, len(positions)
-        with self._lock, torch.no_grad():
+        with self._lock, step_modes(differentiable=False):
             request = Request(groups[index], [p] * count, [p.grad] * count, positions)
             optimizer.engine.step(groups, [request], optimizer.state)
         p.grad = None

@@ -20,7 +20,7 @@ from .c_driver import C_DRIVER, C_QUANTIZATION
 from .c_sources import C_FORMATS, C_MATH, C_PRELUDE
 from .jobs import Job
 from .rule import Stage
-from .staged import Launch, Window
+from .staged import Launch, Window, result_dtype
 
 _FORMAT_CODES = {
     torch.float64: 0,
@@ -94,52 +94,75 @@ def _modes(stage: Stage, job: Job) -> list[int]:
     ]
 
 
-def _entry_point(stage: Stage, job: Job) -> str:
+def _entry_point(name: str, stage: Stage, job: Job, inputs: torch.dtype) -> str:
     """What the driver calls: the stage, on one element at a time, between the loads and
     stores of its operands' formats. The compiler makes one vector loop of it all."""
-    real = job.batch.dtype
-    places = [
+    dtypes = [
         (
-            (
-                operand.format.dtype
-                if operand and operand.format.dtype is not torch.int8
-                else real
-            ),
-            mode,
+            operand.format.dtype
+            if operand and operand.format.dtype is not torch.int8
+            else job.batch.dtype
         )
-        for operand, mode in zip(job.operands, _modes(stage, job), strict=True)
+        for operand in job.operands
     ]
+    modes = _modes(stage, job)
     for output in stage.outputs if stage.outputs[0].action != "store" else ():
-        places.append(
-            (
-                real,
-                _WRITE
-                * bool(output.wanted is None or job.scalars.switches[output.wanted]),
-            )
-        )
-    accesses = [
-        f"at[{k}], i, {_FORMAT_CODES[dtype]}, {mode}"
-        for k, (dtype, mode) in enumerate(places)
-    ]
-    modes, count = [mode for _, mode in places], len(places)
-    loads = (
-        f"x[{k}] = {f'load({accesses[k]})' if modes[k] & _READ else 0};"
-        for k in range(count)
-    )
-    stores = (
-        f"store({accesses[k]}, x[{k}]);" for k in range(count) if modes[k] & _WRITE
-    )
+        wanted = output.wanted is None or job.scalars.switches[output.wanted]
+        dtypes.append(result_dtype(output, job))
+        modes.append(_WRITE if wanted else 0)
+    loads, stores = [], []
+    for k, (dtype, mode) in enumerate(zip(dtypes, modes, strict=True)):
+        access = f"at[{k}], i, {_FORMAT_CODES[dtype]}, {mode}"
+        loads.append(f"x[{k}] = load({access});" if mode & _READ else f"x[{k}] = 0;")
+        stores += [f"store({access}, x[{k}]);"] if mode & _WRITE else []
+    count = f"STAGE_{stage.index}_VALUES"
     return f"""
-void entry_{stage.index}(int64_t n, const Place *restrict at, const real *restrict scalars) {{
+void {name}(int64_t n, const Place *restrict at, const real *restrict scalars) {{
     INDEPENDENT for (int32_t i = 0; i < (int32_t)n; i++) {{
-        real x[STAGE_{stage.index}_VALUES];
+        real x[{count}];
         {" ".join(loads)}
-        for (int k = {count}; k < STAGE_{stage.index}_VALUES; k++) x[k] = ((const real *)at[k].data)[i];
+        for (int k = {len(modes)}; k < {count}; k++) x[k] = load(at[k], i, {_FORMAT_CODES[inputs]}, READ);
         stage_{stage.index}(x, scalars);
         {" ".join(stores)}
     }}
 }}
 """
+
+
+class _Build:
+    """The entry points for one set of formats, by stage and by the dtype of the inputs."""
+
+    def __init__(self, source: str, job: Job) -> None:
+        stages = job.batch.rule.stages
+        dtypes = dict.fromkeys(
+            [
+                job.batch.dtype,
+                *(result_dtype(o, job) for s in stages for o in s.outputs),
+            ]
+        )
+        names = {
+            (s, dtype): f"entry_{s.index}_{_FORMAT_CODES[dtype]}"
+            for s in stages
+            for dtype in dtypes
+        }
+        source += "".join(
+            _entry_point(name, s, job, dtype) for (s, dtype), name in names.items()
+        )
+        library = load_library(compiler_command(), source)
+        self.entries = {
+            key: ctypes.cast(library[name], ctypes.c_void_p).value or 0
+            for key, name in names.items()
+        }
+        self.modes = [_modes(stage, job) for stage in stages]
+        self.run = _driver(job)
+
+    def input_dtype(self, launch: Launch) -> torch.dtype:
+        given = {(w.rows.dtype, w.reduced) for w in launch.inputs if w}
+        narrow = (
+            given == {(torch.bfloat16, 1)}
+            and (launch.stage, torch.bfloat16) in self.entries
+        )
+        return torch.bfloat16 if narrow else launch.job.batch.dtype
 
 
 _failures: dict[tuple[str, ...], str] = {}
@@ -167,27 +190,14 @@ class CKernels:
             for i, on in enumerate(job.scalars.switches)
         )
         self.source = _header(job.batch.dtype) + C_MATH + C_FORMATS + settings + source
-        self._built: dict[tuple[Any, ...], tuple[Any, list[tuple[int, list[int]]]]] = {}
-        self._for_formats(job)
+        self._builds: dict[tuple[Any, ...], _Build] = {}
+        self._build_for(job)
 
-    def _for_formats(self, job: Job) -> tuple[Any, list[tuple[int, list[int]]]]:
-        """The driver; and each stage's entry point, with its operands' modes."""
+    def _build_for(self, job: Job) -> _Build:
         formats = tuple([operand and operand.format for operand in job.operands])
-        if formats not in self._built:
-            stages = job.batch.rule.stages
-            library = load_library(
-                compiler_command(),
-                self.source + "".join(_entry_point(stage, job) for stage in stages),
-            )
-            entries = (
-                ctypes.cast(library[f"entry_{stage.index}"], ctypes.c_void_p).value or 0
-                for stage in stages
-            )
-            self._built[formats] = _driver(job), [
-                (entry, _modes(stage, job))
-                for entry, stage in zip(entries, stages, strict=True)
-            ]
-        return self._built[formats]
+        if formats not in self._builds:
+            self._builds[formats] = _Build(self.source, job)
+        return self._builds[formats]
 
     def __call__(self, launch: Launch) -> None:
         job, stage = launch.job, launch.stage
@@ -204,14 +214,15 @@ class CKernels:
             return numbers.buffer_info()[0]
 
         def window(mode: int, of: Window) -> tuple[int, ...]:
-            rows = of.rows if not of.reduced else of.rows.to(job.batch.dtype)
+            rows = of.rows.to(input_dtype) if mode == _READ else of.rows
             alive.append(rows)
             first, stride = rows.data_ptr(), rows.shape[1] * rows.element_size()
             pointers = address([first + i * stride for i in range(len(rows))])
             return mode, _FORMAT_CODES[rows.dtype], 0, of.reduced, of.inner, pointers, 0
 
-        run, entries = self._for_formats(job)
-        entry, modes = entries[stage.index]
+        build = self._build_for(job)
+        input_dtype = build.input_dtype(launch) if launch.inputs else job.batch.dtype
+        entry, modes = build.entries[stage, input_dtype], build.modes[stage.index]
         described: list[int] = []
         written: list[Tensor] = []
         keys = 0
@@ -256,6 +267,6 @@ class CKernels:
             entry, pool, torch.get_num_threads(), len(job.sizes),
             len(described) // len(_ABSENT), count, stride, scalars, keys, address(job.sizes),
         ]  # fmt: skip
-        if run(address(head + described)):
+        if build.run(address(head + described)):
             raise MemoryError("no memory for the optimizer's work list")
         torch.autograd.graph.increment_version(written)

@@ -16,8 +16,27 @@ def _common(*tensors: Tensor) -> list[Tensor]:
     return [torch.atleast_2d(tensor).to(dtype) for tensor in tensors]
 
 
+def _one_by_one(a: Tensor, b: Tensor) -> bool:
+    """On the CPU, a batched product copies transposed operands, which only pays for small ones."""
+    large = a.shape[-2] * a.shape[-1] * b.shape[-1] >= 256**3
+    return large and a.is_cpu and a.ndim > 2 and a.shape[:-2] == b.shape[:-2]
+
+
+def _matrices(stack: Tensor) -> tuple[Tensor, ...]:
+    return stack.flatten(0, -3).unbind()
+
+
+def _restacked(matrices: list[Tensor], operand: Tensor) -> Tensor:
+    stack = torch.stack(matrices) if len(matrices) > 1 else matrices[0]
+    return stack.view(*operand.shape[:-2], *matrices[0].shape)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     a, b = _common(a, b)
+    if _one_by_one(a, b):
+        return _restacked(
+            [x @ y for x, y in zip(_matrices(a), _matrices(b), strict=True)], a
+        )
     return a @ b
 
 
@@ -29,6 +48,11 @@ def addmm(base: Tensor, a: Tensor, b: Tensor, keep: Value, scale: Value) -> Tens
     if plain and keep and scale and base.shape == (*a.shape[:-1], b.shape[-1]):
         if a.ndim == b.ndim == 2:
             return torch.addmm(base, a, b, beta=keep, alpha=scale)
+        if _one_by_one(a, b):
+            triples = zip(*map(_matrices, (base, a, b)), strict=True)
+            return _restacked(
+                [torch.addmm(*each, beta=keep, alpha=scale) for each in triples], a
+            )
         if a.shape[:-2] == b.shape[:-2]:
             x, y, z = (tensor.flatten(0, -3) for tensor in (base, a, b))
             return torch.baddbmm(x, y, z, beta=keep, alpha=scale).view(base.shape)
@@ -71,7 +95,10 @@ def _decompose(function: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
 
 
 def eigh(x: Tensor) -> list[Tensor]:
-    return _decompose(torch.linalg.eigh, x)
+    """Each vector's largest element is positive, as solvers differ in the sign they pick."""
+    values, vectors = _decompose(torch.linalg.eigh, x)
+    largest = vectors.take_along_dim(vectors.abs().argmax(-2, keepdim=True), dim=-2)
+    return [values, vectors * largest.sign()]
 
 
 def qr(x: Tensor) -> list[Tensor]:

@@ -47,7 +47,8 @@ class StateInfo:
 class Output(NamedTuple):
     """One result of a kernel, which is made only where the switch `wanted` is on.
 
-    `action` is "store" (in the operand `where`), "keep", or a reduction along `where`.
+    `action` is "store" (in the operand `where`), "keep" (for a cast to the dtype
+    `where`, if any), or a reduction along `where`.
     """
 
     action: str

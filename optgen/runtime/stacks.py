@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .capture import is_capturing, upload_by_value
+from .layouts import flat, is_dense
 from .scalars import Value, where, widest_dtype
 
 Dim = int | str | None
@@ -41,14 +42,19 @@ def _reduce(x: Tensor, op: str, axes: list[int]) -> Tensor:
     return result
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _reduce_all(x: Tensor, op: str) -> Tensor:
     if op != "norm":
-        result: Tensor = getattr(x, op)()
+        result: Tensor = getattr(_widened(x), op)()
         return result
     if x.is_cpu and x.numel() > _NORM_PIECE:
         # torch's CPU norm adds in one long run, and loses digits on large tensors.
-        x = torch.stack([piece.norm() for piece in x.reshape(-1).split(_NORM_PIECE)])
-    return torch.linalg.vector_norm(x)
+        pieces = (flat(x) if is_dense(x) else x.reshape(-1)).split(_NORM_PIECE)
+        x = torch.stack([_widened(piece).norm() for piece in pieces])
+    return torch.linalg.vector_norm(_widened(x))
 
 
 class Alone:
@@ -98,9 +104,7 @@ class Alone:
 
     def reduce(self, x: Any, op: str, dim: Dim = None) -> Tensor:
         if dim is None:
-            return self._scalar(
-                _reduce_all(x.to(torch.promote_types(x.dtype, torch.float32)), op)
-            )
+            return self._scalar(_reduce_all(x, op))
         axes = reduced_axes(dim, len(self.shape))
         return _reduce(
             x, op, [axis for axis in axes if -axis <= x.ndim - len(self.lead)]
@@ -194,8 +198,9 @@ class Stack(Alone):
         if isinstance(x, Tensor):
             if dim is not None:
                 return super().reduce(x, op, dim)
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            return self._scalar(_reduce(wide, op, list(range(-self.rank, 0))))
+            if x.is_cpu and math.prod(x.shape[1:]) > _NORM_PIECE:
+                return self._scalar(torch.stack([_reduce_all(part, op) for part in x]))
+            return self._scalar(_reduce(_widened(x), op, list(range(-self.rank, 0))))
         if dim is not None:
             return self.reduce(self.of(x), op, dim)
         if op == "norm" and not x[0].is_cpu:

@@ -13,7 +13,7 @@ from .scalars import FLOAT32_MAX, Value, widest_dtype
 from .shards import Exchange
 from .stacks import Stack, reduced_axes, upload
 
-STACK_CAPACITY = 1 << 22
+STACK_CAPACITY = 1 << 20
 """Elements in a batch whose stages pass whole tensors to torch."""
 
 
@@ -147,8 +147,16 @@ def _input_window(value: Tensor, job: Job, shape: tuple[int, ...]) -> Window:
     ]
     if axes and any(value.shape[axis] != 1 for axis in range(axes[0], axes[-1])):
         value, axes = full, []
-    rows = value.expand(count, *value.shape[1:]).contiguous().flatten(1)
+    # Squeezed, as torch copies a transposed matrix in blocks only if it is 2-D.
+    rows = value.expand(count, *value.shape[1:]).squeeze().contiguous()
+    rows = rows.view(count, math.prod(value.shape[1:]))
     return Window(rows, *_pattern(shape, axes))
+
+
+def result_dtype(output: Output, job: Job) -> torch.dtype:
+    """CPU kernels write bfloat16 themselves, where the glue would only cast to it."""
+    narrow = output.where == "bfloat16" and job.batch.device.type == "cpu"
+    return torch.bfloat16 if narrow else job.batch.dtype
 
 
 def _result_window(output: Output, job: Job, shape: tuple[int, ...]) -> Window:
@@ -166,7 +174,9 @@ def _result_window(output: Output, job: Job, shape: tuple[int, ...]) -> Window:
     length = math.prod(
         n for axis, n in enumerate(shape, -len(shape)) if axis not in axes
     )
-    rows = torch.empty(count, length, dtype=batch.dtype, device=batch.device)
+    rows = torch.empty(
+        count, length, dtype=result_dtype(output, job), device=batch.device
+    )
     return Window(
         rows if output.action == "keep" else rows.fill_(fill), *_pattern(shape, axes)
     )

@@ -71,8 +71,12 @@ def _kernel_for(variant: Variant) -> Callable[..., list[Tensor]]:
                 )
             elif output.action == "keep" or output.where is not None or packed:
                 results.append(value)
-            else:
-                results.append(value.amax() if output.action == "amax" else value.sum())
+            else:  # Inductor would compile a float32 sum again past 4,096 elements.
+                results.append(
+                    value.amax()
+                    if output.action == "amax"
+                    else value.sum(dtype=torch.float64 if value.is_cpu else dtype)
+                )
         for target, value in stores:
             target.copy_(value if skip is None else torch.where(skip, target, value))
         return results

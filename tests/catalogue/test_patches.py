@@ -3,10 +3,10 @@
 import functools
 import itertools
 
-import optgen.specs.patches
 import pytest
 import torch
 
+import optgen.specs.patches
 from optgen.checking.agreement import disagreement
 from optgen.checking.hazards import hazards
 from optgen.errors import SpecError

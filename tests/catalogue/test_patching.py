@@ -4,12 +4,12 @@ import inspect
 
 import pytest
 import torch
-from optgen.specs import MADGRAD, SGD, AdamW, cautious, clip_update, grams
 from sympy import Max, Min
 
 from optgen import State, patch
 from optgen.checking.reference import Reference
 from optgen.errors import SpecError
+from optgen.specs import MADGRAD, SGD, AdamW, cautious, clip_update, grams
 from tests.support import SPECS, required
 
 AtModuleLevel = AdamW.patched(grams)

@@ -5,11 +5,11 @@ import io
 import math
 import pickle
 
-import optgen.optim
 import pytest
 import torch
 from torch.testing import assert_close
 
+import optgen.optim
 from tests.dropin.cases import (
     TORCH_NAMES,
     Pair,

@@ -4,11 +4,11 @@ import copy
 import importlib
 import inspect
 
-import optgen.optim
 import pytest
 import torch
 from torch.testing import assert_close
 
+import optgen.optim
 from tests.dropin.cases import (
     TORCH_NAMES,
     Pair,

@@ -3,12 +3,12 @@
 import copy
 
 import numpy
-import optgen.optim
 import pytest
 import torch
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
+import optgen.optim
 from tests.dropin.cases import (
     TORCH_NAMES,
     WITH_LARGE,

@@ -1,10 +1,10 @@
 """A user's specs, with the reductions that the catalogue has least of."""
 
-from optgen.specs.adamw import AdamW
-from optgen.specs.patches import agc, centralize, clip_update, orthograd, trust_ratio
 from sympy import Abs, sqrt
 
 from optgen import State, amax, amin, mean, ndim, norm, optimizer, sum
+from optgen.specs.adamw import AdamW
+from optgen.specs.patches import agc, centralize, clip_update, orthograd, trust_ratio
 
 
 @optimizer

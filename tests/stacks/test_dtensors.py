@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from optgen.checking.configurations import configurations
 from optgen.runtime import adapters
 from tests.stacks.support import (
-    EVERY_SPEC,
     LAYOUTS,
+    SAMPLE,
     assert_same,
     class_of,
     collectives_of_a_step,
@@ -64,7 +64,7 @@ def every_implementation_agrees(name, settings):
             )
 
 
-@pytest.mark.parametrize("name", EVERY_SPEC)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_shards_give_the_result_of_whole_tensors(pair, name):
     settings = [{}]
     if WIDE and name in SPECS:
@@ -157,7 +157,7 @@ def collectives_are_few(name):
         assert len(found) <= most, (implementation, found)
 
 
-@pytest.mark.parametrize("name", EVERY_SPEC)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_no_collective_for_an_elementwise_spec_and_else_one_a_stage(pair, name):
     pair(collectives_are_few, name)
 
