@@ -12,7 +12,7 @@ from benchmarks.language_model import train
 from optgen.measuring.contest import machine
 from optgen.measuring.memory import peak_bytes, state_bytes
 from optgen.measuring.models import MODELS
-from optgen.measuring.timing import alternate, parameters
+from optgen.measuring.timing import alternate, parameters, seconds
 from optgen.optim import AdamW
 
 Settings = dict[str, tuple[torch.dtype, Callable[..., Any]]]
@@ -60,9 +60,7 @@ def costs(chosen: Settings) -> None:
         params = parameters(MODELS["resnet50"], dtype)
         make(params).step()  # Whatever must be compiled stays out of the peak.
         optimizer, weights = make(params), sum(p.nbytes for p in params)
-        peak = 2 * weights + peak_bytes(
-            lambda: [optimizer.step() for _ in range(2)]
-        )  # noqa: B023
+        peak = 2 * weights + peak_bytes(functools.partial(seconds, optimizer.step, 2))
         sizes[name] = (weights + state_bytes(optimizer)) / sum(
             p.numel() for p in params
         ), peak

@@ -106,7 +106,7 @@ def test_fused_agrees_when_inductor_compiles_it(name, device):
             "addcdiv_(p, m, v_hat, value=s.",
             "addcdiv_(p, m, v_hat, value=-s.",
         ),
-        ("fused", "\n    p_3 = p_2 - ", "\n    p_3 = p_2 + "),
+        ("fused", "(m_1 / (torch.sqrt(", "(-m_1 / (torch.sqrt("),
         ("native", "real p_3 = p_2 - ", "real p_3 = p_2 + "),
     ],
 )

@@ -41,7 +41,7 @@ def seconds(step: Callable[[], object], calls: int = 1) -> float:
 
 
 def alternate(
-    steps: Mapping[str, Callable[[], object]], rounds: int = 9
+    steps: Mapping[str, Callable[[], object]], rounds: int = 15
 ) -> dict[str, float]:
     """The median seconds of a call of each, after three calls to warm up."""
     calls = {}

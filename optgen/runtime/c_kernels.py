@@ -18,7 +18,7 @@ from torch import Tensor
 from .c_build import BuildError, compiler_command, load_library
 from .c_driver import C_DRIVER, C_QUANTIZATION
 from .c_sources import C_FORMATS, C_MATH, C_PRELUDE
-from .jobs import Job
+from .jobs import Job, Operand
 from .rule import Stage
 from .staged import Launch, Window, result_dtype
 
@@ -181,6 +181,112 @@ def c_obstacle() -> str | None:
     return _failures.get(command)
 
 
+class CCall:
+    """The driver's `Launch` structure, and the arrays that it points into."""
+
+    def __init__(self, build: _Build, launch: Launch) -> None:
+        job, stage = launch.job, launch.stage
+        self._run, self._alive = build.run, list[Any]()
+        self._gradients = array("q", getattr(job.operands[1], "addresses", list)())
+        self._input_dtype = build.input_dtype(launch)
+        described: list[int] = []
+        for slot, (operand, mode) in enumerate(
+            zip(job.operands, build.modes[stage.index], strict=True)
+        ):
+            described += (
+                self._operand(slot, operand, mode) if operand and mode else _ABSENT
+            )
+        if stage.outputs[0].action != "store":
+            for output, result in zip(stage.outputs, launch.results, strict=True):
+                described += (
+                    self._window(_ACTIONS[output.action], result) if result else _ABSENT
+                )
+        for given in launch.inputs:
+            described += self._window(_READ, given) if given else (_ZERO, *_ABSENT[1:])
+        dithers = any(
+            mode & _DITHER and mode & _WRITE for mode in build.modes[stage.index]
+        )
+        count, stride = len(launch.scalars), 0
+        if job.on_device or Tensor in map(type, launch.scalars):
+            self._alive.append(table := launch.scalar_table(torch.float64))
+            scalars, stride = table.data_ptr(), count * (len(table) > 1)
+        else:
+            self._scalars = array("d", launch.scalars)
+            scalars = self._scalars.buffer_info()[0]
+        head = [
+            build.entries[stage, self._input_dtype], 0, 0, len(job.sizes), len(described) // len(_ABSENT),
+            count, stride, scalars, job.keys.data_ptr() if dithers else 0, self._address(job.sizes),
+        ]  # fmt: skip
+        self._table = array("q", head + described)
+        self.repeatable = not dithers and _is_simple(job)
+        """Whether new gradients and scalars are all that the next step's call needs."""
+
+    def _address(self, values: Sequence[int]) -> int:
+        self._alive.append(numbers := array("q", values))
+        return numbers.buffer_info()[0]
+
+    def _operand(self, slot: int, operand: Operand, mode: int) -> tuple[int, ...]:
+        data = (
+            self._gradients.buffer_info()[0]
+            if slot == 1
+            else self._address(operand.addresses())
+        )
+        extra = (
+            self._address(list(map(Tensor.data_ptr, operand.extra)))
+            if operand.extra
+            else 0
+        )
+        return mode, _FORMAT_CODES[operand.format.dtype], slot, 1, 1, data, extra
+
+    def _window(self, mode: int, window: Window) -> tuple[int, ...]:
+        rows = window.rows.to(self._input_dtype) if mode == _READ else window.rows
+        self._alive.append(rows)
+        first, stride = rows.data_ptr(), rows.shape[1] * rows.element_size()
+        pointers = self._address([first + i * stride for i in range(len(rows))])
+        return (
+            mode,
+            _FORMAT_CODES[rows.dtype],
+            0,
+            window.reduced,
+            window.inner,
+            pointers,
+            0,
+        )
+
+    def set_gradients(self, pointers: list[int]) -> None:
+        self._gradients[:] = array("q", pointers)
+
+    def set_scalars(self, scalars: Sequence[float]) -> None:
+        self._scalars[:] = array("d", scalars)
+
+    def run(self) -> None:
+        table = self._table
+        table[1], table[2] = (
+            0 if _Pool.forked else _Pool.entry()
+        ), torch.get_num_threads()
+        if self._run(table.buffer_info()[0]):
+            raise MemoryError("no memory for the optimizer's work list")
+
+
+def _is_simple(job: Job) -> bool:
+    batch, rule = job.batch, job.batch.rule
+    adapted = (
+        batch.copied
+        or batch.complex
+        or batch.sharding
+        or batch.facts.sparse
+        or job.on_device
+    )
+    counted = batch.step is None or bool(batch.cells)
+    return (
+        rule.reach == "element"
+        and not rule.totals
+        and not rule.small
+        and counted
+        and not adapted
+    )
+
+
 class CKernels:
     """The stages of one optimizer, built for one dtype and one setting of the switches."""
 
@@ -207,66 +313,14 @@ class CKernels:
             and job.skip.item()
         ):
             return
-        alive: list[Any] = []  # What the table points into must outlive the call.
-
-        def address(values: Sequence[int]) -> int:
-            alive.append(numbers := array("q", values))
-            return numbers.buffer_info()[0]
-
-        def window(mode: int, of: Window) -> tuple[int, ...]:
-            rows = of.rows.to(input_dtype) if mode == _READ else of.rows
-            alive.append(rows)
-            first, stride = rows.data_ptr(), rows.shape[1] * rows.element_size()
-            pointers = address([first + i * stride for i in range(len(rows))])
-            return mode, _FORMAT_CODES[rows.dtype], 0, of.reduced, of.inner, pointers, 0
-
-        build = self._build_for(job)
-        input_dtype = build.input_dtype(launch) if launch.inputs else job.batch.dtype
-        entry, modes = build.entries[stage, input_dtype], build.modes[stage.index]
-        described: list[int] = []
-        written: list[Tensor] = []
-        keys = 0
-        for slot, (operand, mode) in enumerate(zip(job.operands, modes, strict=True)):
-            if operand is None or not mode:
-                described += _ABSENT
-                continue
-            extra = (
-                address(list(map(Tensor.data_ptr, operand.extra)))
-                if operand.extra
-                else 0
-            )
-            described += (
-                mode,
-                _FORMAT_CODES[operand.format.dtype],
-                slot,
-                1,
-                1,
-                address(operand.addresses()),
-                extra,
-            )
-            if mode & _WRITE:
-                written += operand.data
-                keys = job.keys.data_ptr() if mode & _DITHER else keys
-        if stage.outputs[0].action != "store":
-            for output, result in zip(stage.outputs, launch.results, strict=True):
-                described += (
-                    window(_ACTIONS[output.action], result) if result else _ABSENT
-                )
-        for given in launch.inputs:
-            described += window(_READ, given) if given else (_ZERO, *_ABSENT[1:])
-
-        count = len(launch.scalars)
-        if job.on_device or Tensor in map(type, launch.scalars):
-            table = launch.scalar_table(torch.float64)
-            scalars, stride = table.data_ptr(), count * (len(table) > 1)
+        call = CCall(self._build_for(job), launch)
+        call.run()
+        for output in stage.outputs:
+            if output.action == "store" and (
+                operand := job.operands[int(output.where or 0)]
+            ):
+                torch.autograd.graph.increment_version(operand.data)
+        if call.repeatable:
+            job.batch.cache["call"] = call
         else:
-            numbers = array("d", launch.scalars)
-            scalars, stride = numbers.buffer_info()[0], 0
-        pool = 0 if _Pool.forked else _Pool.entry()
-        head = [
-            entry, pool, torch.get_num_threads(), len(job.sizes),
-            len(described) // len(_ABSENT), count, stride, scalars, keys, address(job.sizes),
-        ]  # fmt: skip
-        if build.run(address(head + described)):
-            raise MemoryError("no memory for the optimizer's work list")
-        torch.autograd.graph.increment_version(written)
+            job.batch.cache.pop("call", None)

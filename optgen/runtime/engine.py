@@ -21,38 +21,40 @@ from .states import LAST_FLOAT32_STEP, real_view
 
 State = MutableMapping[Any, Any]
 _NO_ENTRY: Entry = {}
-_CONSTANT_TYPES = frozenset([float, int, bool, str, type(None)])
+_CONSTANT_TYPES = frozenset([float, int, bool, str])
 _GATHERED_AT_ONCE = 1 << 24
 _value, _placements = attrgetter("value"), attrgetter("placements")
 
 
+def _readable(
+    rule: Rule, group: Group, device: torch.device | None, name: str, value: Any
+) -> Any:
+    if isinstance(value, Tensor):
+        if group.get("capturable"):
+            return value if device is None else value.to(device, non_blocking=True)
+        tracked = value.requires_grad and torch.is_grad_enabled()
+        return value.item() if value.is_cpu and not tracked else value
+    if isinstance(value, tuple | list):
+        return tuple(_readable(rule, group, device, name, part) for part in value)
+    if (
+        value is None
+        and name not in rule.nullable
+        and not isinstance(rule.defaults[name], bool)
+    ):
+        raise TypeError(f"{name} must be a number, not None")
+    return value
+
+
 def readable(rule: Rule, group: Group, device: torch.device | None = None) -> Group:
     """`group` with CPU tensors as floats, unless they must stay tensors."""
-
-    def read(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if group.get("capturable"):
-                return value if device is None else value.to(device, non_blocking=True)
-            tracked = value.requires_grad and torch.is_grad_enabled()
-            return value.item() if value.is_cpu and not tracked else value
-        if isinstance(value, tuple | list):
-            return tuple(read(name, part) for part in value)
-        if (
-            value is None
-            and name not in rule.nullable
-            and not isinstance(rule.defaults[name], bool)
-        ):
-            raise TypeError(f"{name} must be a number, not None")
-        return value
-
     result = group
     for name in rule.defaults:
         value = group[name]
         kind = type(value)
-        if value is not None and kind in _CONSTANT_TYPES:
+        if kind in _CONSTANT_TYPES or value is None and name in rule.nullable:
             continue
-        if kind is not tuple or not {float}.issuperset(map(type, value)):
-            result = result | {name: read(name, value)}
+        if kind is not tuple or not _CONSTANT_TYPES.issuperset(map(type, value)):
+            result = result | {name: _readable(rule, group, device, name, value)}
     return result
 
 
@@ -73,7 +75,8 @@ class Engine:
         state: State,
         grad_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
-    ) -> None:
+    ) -> list[Job]:
+        """Returns the jobs that it ran."""
         rule = self.rule
         jobs: list[tuple[int, Job]] = []
         fresh: list[tuple[Request, Plan]] = []
@@ -82,7 +85,7 @@ class Engine:
             if all(group.get("capturable") for group in groups):
                 skip = None if found_inf is None else found_inf.reshape(()) != 0
             elif found_inf is not None and found_inf.item():
-                return
+                return []
         shared = {info.key: groups[0][info.key] for info in rule.shared}
         for index, request in enumerate(requests):
             if request.params:
@@ -97,7 +100,7 @@ class Engine:
             and not skip.is_meta
             and skip.item()
         ):
-            return
+            return []
         for _, job in jobs:
             job.batch.implementation.prepare(job)
 
@@ -120,6 +123,7 @@ class Engine:
                     grad_scale,
                     found_inf,
                 )
+        return [job for _, job in jobs]
 
     def _jobs(
         self,
@@ -138,7 +142,7 @@ class Engine:
                 if group.get("capturable")
                 else grad_scale.item()
             )
-        entries = _entries(state, request.params)
+        entries = entries_of(state, request.params)
         plan = self.plans.get(request.positions[0])
         if (
             plan
@@ -200,7 +204,7 @@ class Engine:
             )
 
 
-def _entries(state: State, params: list[Tensor]) -> list[Entry]:
+def entries_of(state: State, params: list[Tensor]) -> list[Entry]:
     # A tensor's hash is a Python call; the state of a single group is in its order.
     if len(state) == len(params) and all(map(is_, state, params)):
         return list(state.values())
@@ -282,7 +286,7 @@ def _job(
             + 1
         )
     elif batch.step:
-        counters = _counters(batch)
+        counters = step_counters(batch)
         counts = (
             list(map(_value, counters))
             if counters
@@ -346,14 +350,14 @@ def _job(
     return job
 
 
-def _counters(batch: Batch) -> Sequence[Any]:
+def step_counters(batch: Batch) -> Sequence[Any]:
     """The step counts' memory, where it can be used directly."""
     return batch.cells.get(len(batch.keys) + 1, ()) if batch.step == "tensor" else ()
 
 
 def _count(job: Job, state: State) -> None:
     batch = job.batch
-    counters = _counters(batch)
+    counters = step_counters(batch)
     if batch.step == "int":
         for p in job.owners:
             state[p]["step"] += 1

@@ -14,6 +14,7 @@ from .engine import Engine, readable
 from .inspection import Inspection, apply_method, inspect_step
 from .options import check_numbers, check_precision, group_defaults
 from .planning import check_parameter
+from .replay import replayed, replays_of
 from .rule import Entry, Group, Rule
 from .shards import is_sharded
 from .states import complete, facts_of
@@ -60,6 +61,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         self.engine = Engine(self.rule, choice, process_group)
         self._backward: BackwardSteps | None = None
         self._had_matrices = False
+        self._replays: list[Any] = []
 
     @property
     def implementation(self) -> str | None:
@@ -142,19 +144,23 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     # The step is a kernel already, and a user's torch.compile would only freeze its checks.
     @outside_dynamo
     def _step(self) -> None:
+        scaler = vars(self)
+        scaled = "grad_scale" in scaler or "found_inf" in scaler
+        if not scaled and replayed(self._replays, self.param_groups, self.state):
+            return
         self._check_capture()
         if not self.engine.plans:
             self._warn_if_flattened()
-        scaler = vars(self)
         with step_modes(bool(self.defaults.get("differentiable"))):
             for requests in in_turns(requests_of(self.param_groups)):
-                self.engine.step(
+                jobs = self.engine.step(
                     self.param_groups,
                     requests,
                     self.state,
                     scaler.get("grad_scale"),
                     scaler.get("found_inf"),
                 )
+                self._replays = replays_of(jobs, self.param_groups)
 
     def _check_capture(self) -> None:
         """A CUDA graph would replay the step count that it saw, with no error."""

@@ -154,9 +154,8 @@ def _input_window(value: Tensor, job: Job, shape: tuple[int, ...]) -> Window:
 
 
 def result_dtype(output: Output, job: Job) -> torch.dtype:
-    """CPU kernels write bfloat16 themselves, where the glue would only cast to it."""
-    narrow = output.where == "bfloat16" and job.batch.device.type == "cpu"
-    return torch.bfloat16 if narrow else job.batch.dtype
+    """A kernel writes bfloat16 itself, where the glue would only cast to it."""
+    return torch.bfloat16 if output.where == "bfloat16" else job.batch.dtype
 
 
 def _result_window(output: Output, job: Job, shape: tuple[int, ...]) -> Window:

@@ -169,7 +169,7 @@ class _TritonCall:
         self.arguments[name] = value
         self.arguments[f"stride_of_{name}"] = value.stride(0) * (len(value) > 1)
 
-    def _output(self, index: int) -> str | None:
+    def _output(self, index: int) -> torch.dtype | str | None:
         output, window = self.launch.stage.outputs[index], self.launch.results[index]
         if window is None:
             stored = output.action == "store" and self.launch.wanted(output)
@@ -185,7 +185,7 @@ class _TritonCall:
             rows = rows.new_empty(len(rows), self.job.sizes[0])
             self.unfinished.append((action, rows, window))
         self.arguments[name] = rows.data_ptr()
-        return "keep"
+        return rows.dtype
 
     def _finish(self, action: str, parts: Tensor, window: Window) -> None:
         """Reduces what the kernel left: a value for each tile, or for each element."""

@@ -40,8 +40,8 @@ class Program(NamedTuple):
     """Of each operand that the stage touches."""
     inputs: tuple[torch.dtype | str | None, ...]
     """The dtype of one with a value for each element, or "window"."""
-    outputs: tuple[str | None, ...]
-    """Each is "store", "keep", or "sum" or "amax" of a tile."""
+    outputs: tuple[torch.dtype | str | None, ...]
+    """Each is "store", "sum" or "amax" of a tile, or the dtype to keep the values in."""
     arguments: tuple[tuple[str, type], ...]
     """The kernel's, with their Python types."""
 
@@ -99,13 +99,13 @@ class _TileText:
             return f"real({name})"
         return f"real(tl.load({name} + tensor * stride_of_{name}))"
 
-    def _output(self, j: int, kind: str) -> str:
+    def _output(self, j: int, kind: torch.dtype | str) -> str:
         value = f"results[{j}].to(REAL)"
         if kind == "store":
             return self._store(int(self.program.stage.outputs[j].where or 0), value)
-        if kind == "keep":
-            address = self._row(f"output_{j}", self.program.dtype)
-            return f"write({address}, i, size, {value}, WHOLE)"
+        if isinstance(kind, torch.dtype):
+            address = self._row(f"output_{j}", kind)
+            return f"write({address}, i, size, nearest({value}, {_TRITON_TYPES[kind]}), WHOLE)"
         return f"tl.store(output_{j} + tl.program_id(0), tile_{kind}({value}, i, size))"
 
     def _store(self, slot: int, value: str) -> str:

@@ -63,7 +63,7 @@ def test_every_kernel_compiles_with_wide_loads_and_stores(name, compiled):
     for program, ptx in found.items():
         if any(program.formats[slot] for slot in program.stage.reads):
             assert WIDE_LOAD.search(ptx)
-        if {"store", "keep"}.intersection(program.outputs):
+        if set(program.outputs) - {None, "sum", "amax"}:
             assert WIDE_STORE.search(ptx)
 
 

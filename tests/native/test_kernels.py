@@ -234,3 +234,26 @@ def test_a_tensor_of_more_than_two_billion_elements():
     make("SGD", [p], lr=0.25, implementation="native").step()
     assert p[-4:].tolist() == [0.75, 0.5, 0.5, 0.5]
     assert [float(x) for x in torch.aminmax(p[:-3])] == [0.75, 0.75]
+
+
+def test_a_replayed_step_follows_every_change_as_torchs_does():
+    edits = [
+        lambda o, p: o.param_groups[0].update(lr=0.3, betas=(0.5, 0.6), weight_decay=0),
+        lambda o, p: o.param_groups[1].update(maximize=True),
+        lambda o, p: o.state[p].update(exp_avg=torch.ones_like(p)),
+        lambda o, p: o.state[p]["step"].fill_(40),
+        lambda o, p: setattr(p, "data", p.data * 2),
+        lambda o, p: o.param_groups[0]["params"].reverse(),
+        lambda o, p: o.state.clear(),
+    ]
+    for edit in edits:
+        results = []
+        for cls in (optimizer_class("AdamW"), torch.optim.AdamW):
+            params = random_tensors([(5,), (5,), (3, 3)], dtype=torch.float64)
+            each = cls([{"params": params[:2]}, {"params": params[2:]}])
+            take_steps(each, range(3))
+            assert cls is torch.optim.AdamW or each._replays
+            edit(each, params[0])
+            take_steps(each, range(3, 6))
+            results.append(params)
+        torch.testing.assert_close(*results, rtol=1e-12, atol=0)
