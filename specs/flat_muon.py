@@ -1,7 +1,7 @@
-from sympy import Max, sqrt
+from sympy import Max
 
 from optgen import State, ndim, numel, optimizer, reshape, shape
-from optgen.specs.muon import orthogonalized
+from optgen.specs.muon import lr_ratio, orthogonalized
 
 
 @optimizer(
@@ -19,16 +19,12 @@ def FlatMuon(
     assert momentum >= 0
     assert weight_decay >= 0
     assert ns_steps < 100
-    assert adjust_lr_fn in (None, "original", "match_rms_adamw")
     assert ndim(p) >= 2, f"FlatMuon needs two dimensions or more, but a parameter has size {shape(p)}"
 
     rows = shape(p)[0]
     columns = numel(p) // Max(rows, 1)
     b = b + (1 - momentum) * (g - b)
     direction = reshape(g + momentum * (b - g) if nesterov else b, (rows, columns))
-    if adjust_lr_fn == "match_rms_adamw":
-        ratio = 0.2 * sqrt(Max(rows, columns))
-    else:
-        ratio = sqrt(Max(1, rows / Max(columns, 1)))
+    ratio = lr_ratio(adjust_lr_fn, rows, columns)
     update = reshape(orthogonalized(direction, rows > columns, ns_coefficients, ns_steps, eps), shape(p))
     p = (1 - lr * weight_decay) * p - lr * ratio * update

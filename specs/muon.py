@@ -16,6 +16,17 @@ def orthogonalized(x, tall, coefficients, steps, eps):
     return x.T if tall else x
 
 
+def lr_ratio(adjust_lr_fn, rows, columns):
+    assert adjust_lr_fn in (None, "original", "match_rms_adamw", "spectral_unclamped"), (
+        f"Adjust learning rate function {adjust_lr_fn} is not supported"
+    )
+    if adjust_lr_fn == "match_rms_adamw":
+        return 0.2 * sqrt(Max(rows, columns))
+    if adjust_lr_fn == "spectral_unclamped":
+        return sqrt(rows / columns)
+    return sqrt(Max(1, rows / columns))
+
+
 @optimizer(
     paper="Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024",
     follows="torch.optim.Muon",
@@ -34,9 +45,6 @@ def Muon(
     assert momentum >= 0, f"momentum should be >= 0 but is: {momentum}"
     assert weight_decay >= 0, f"weight decay should be >= 0 but is: {weight_decay}"
     assert ns_steps < 100, "Number of steps must be less than 100 for computational efficiency"
-    assert adjust_lr_fn in (None, "original", "match_rms_adamw"), (
-        f"Adjust learning rate function {adjust_lr_fn} is not supported"
-    )
     assert ndim(p) == 2, (
         f"Muon only supports 2D parameters whereas we found a parameter with size: {shape(p)}"
     )
@@ -44,9 +52,6 @@ def Muon(
     rows, columns = shape(p)
     b = b + (1 - momentum) * (g - b)
     direction = g + momentum * (b - g) if nesterov else b
-    if adjust_lr_fn == "match_rms_adamw":
-        ratio = 0.2 * sqrt(Max(rows, columns))
-    else:
-        ratio = sqrt(Max(1, rows / columns))
+    ratio = lr_ratio(adjust_lr_fn, rows, columns)
     update = orthogonalized(direction, rows > columns, ns_coefficients, ns_steps, eps)
     p = (1 - lr * weight_decay) * p - lr * ratio * update

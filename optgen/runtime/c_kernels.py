@@ -218,7 +218,9 @@ class CCall:
             count, stride, scalars, job.keys.data_ptr() if dithers else 0, self._address(job.sizes),
         ]  # fmt: skip
         self._table = array("q", head + described)
-        self.repeatable = not dithers and _is_simple(job)
+        self.repeatable = (
+            not dithers and Tensor not in map(type, launch.scalars) and _is_simple(job)
+        )
         """Whether new gradients and scalars are all that the next step's call needs."""
 
     def _address(self, values: Sequence[int]) -> int:
@@ -277,11 +279,12 @@ def _is_simple(job: Job) -> bool:
         or batch.facts.sparse
         or job.on_device
     )
-    counted = batch.step is None or bool(batch.cells)
+    # Every entry but the operands must be a number that can be read by its address.
+    counted = len(batch.cells) == sum(map(bool, batch.small)) + bool(batch.step)
     return (
         rule.reach == "element"
         and not rule.totals
-        and not rule.small
+        and all(info.shape == "scalar" for info in rule.small)
         and counted
         and not adapted
     )

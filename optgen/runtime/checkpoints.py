@@ -210,7 +210,7 @@ def portable(entry: Any) -> Any:
     for key, codes in list(entry.items()) if isinstance(entry, dict) else ():
         if is_sharded(codes) and codes.dtype is torch.int8:
             values: Any = dequantized(codes, entry[scale_key(key)])
-            whole, scales = quantize(values.full_tensor().view(-1))
+            whole, scales = quantize(values.full_tensor().reshape(-1))
             entry = entry | {
                 key: distribute_like(whole.view(codes.shape), codes),
                 scale_key(key): scales,

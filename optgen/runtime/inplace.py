@@ -36,7 +36,7 @@ class InPlace:
             return 0
         if device.type != "cpu":
             return DEVICE_PIECE
-        return STACK_CAPACITY if rule.reach == "matrix" else 2 * CPU_PIECE
+        return STACK_CAPACITY if rule.reach == "matrix" else CPU_PIECE
 
     def prepare(self, job: Job) -> None:
         """There is nothing to build."""

@@ -19,7 +19,7 @@ from .scalars import Value, where, widest_dtype
 from .shards import Sharding
 from .stacks import Alone, Stack, upload
 
-CPU_PIECE = 1 << 17
+CPU_PIECE = 1 << 18
 """Elements that eager code works on at a time, so that its temporaries stay in cache."""
 DEVICE_PIECE = 1 << 26
 

@@ -32,7 +32,9 @@ class _GroupReplay:
         self.getters = list(map(itemgetter, batch.keys))
         self.counters = step_counters(batch)
         self.pointers = list(chain.from_iterable(batch.pointers))
+        self.cells = [batch.cells[place[0]] if place else [] for place in batch.small]
         self.step = 1.0
+        self.small: Sequence[float] = ()
 
     def _stage(self, stage: Any, scalars: Sequence[float]) -> tuple[()]:
         self.call.set_scalars(scalars)
@@ -82,7 +84,13 @@ class _GroupReplay:
         ):
             return False
         rule.check("step", group, facts)
-        next(rule.staged(scalars, None, self._stage), None)
+        small = [{cell.value for cell in cells} or {0.0} for cells in self.cells]
+        if any(len(values) > 1 for values in small):
+            return False
+        try:
+            next(rule.staged(scalars, None, self._stage, *map(set.pop, small)))
+        except StopIteration as finished:
+            self.small = finished.value or ()
         self.call.set_gradients(gradients)
         return True
 
@@ -91,6 +99,9 @@ class _GroupReplay:
         torch.autograd.graph.increment_version(params)
         for counter in self.counters:
             counter.value = self.step
+        for cells, value in zip(self.cells, self.small, strict=True):
+            for cell in cells:
+                cell.value = value
 
 
 def replays_of(jobs: Sequence[Job], groups: Sequence[Group]) -> list[_GroupReplay]:

@@ -160,7 +160,7 @@ class _Calls:
             and self.job.batch.ordinary
             and (self.dithers or not self.compiled)
         ):
-            limit = CPU_PIECE << 2 * self.compiled if self.cpu else DEVICE_PIECE
+            limit = CPU_PIECE << self.compiled if self.cpu else DEVICE_PIECE
         for index in alone:
             for start in range(0, sizes[index], limit):
                 self._single(index, start, min(start + limit, sizes[index]))

@@ -239,6 +239,11 @@ def test_a_group_added_in_mid_run(name, implementation, float64_scalars):
     pair.start.append(extra)
     for optimizer in pair:
         optimizer.add_param_group({"params": [extra.clone()], "lr": 0.03})
+    # torch 2.11's Adagrad makes its states only in the constructor.
+    if name == "Adagrad":
+        pair.theirs.state.update(
+            torch.optim.Adagrad(pair.theirs.param_groups[-1]["params"]).state
+        )
     pair.step(3)
     pair.check()
 
