@@ -1,6 +1,6 @@
 """The default AdamW step on DTensors, against plain tensors of the shards' sizes.
 
-    python benchmarks/sharded.py [--model resnet50] [--rounds 15]
+    python -m benchmarks.sharded [--model resnet50] [--rounds 15]
 
 Two gloo processes shard each parameter by rows, as `fully_shard` does. The step needs no
 collective, so the ranks are timed one after the other, and do not compete for memory.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from optgen.checking.configurations import configurations
+from optgen.checking.configurations import accepted_shapes, configurations
 from tests.support import (
     IMPLEMENTATIONS,
     SPECS,
@@ -59,10 +59,15 @@ def is_dense(rule):
 @functools.cache
 def busy_settings(name):
     """Settings with about half of the spec's switches turned."""
-    settings = configurations(algorithm(name), optimizer_class(name), 1)[-1]
-    if name in TORCH_NAMES and "maximize" not in rule_of(name).group_keys:
-        settings.pop("maximize", None)  # So that torch's class takes them too.
-    return settings
+    *others, settings = configurations(algorithm(name), optimizer_class(name), 1)
+    if name not in TORCH_NAMES:
+        return settings
+    # The installed torch must take them too, and may predate one of the values.
+    for each in (settings, *reversed(others)):
+        if "maximize" not in rule_of(name).group_keys:
+            each.pop("maximize", None)
+        if accepted_shapes(getattr(torch.optim, name), each):
+            return each
 
 
 def parameters(name, shapes=SMALL, dtype=torch.float64):
