@@ -53,11 +53,11 @@ def losses(chosen: Settings, steps: int) -> None:
         )
 
 
-def costs(chosen: Settings) -> None:
-    """On resnet50's shapes. The peak is over the first two steps, with weights and gradients."""
+def costs(chosen: Settings, model: str) -> None:
+    """The peak is over the first two steps, with weights and gradients."""
     steps, sizes = {}, {}
     for name, (dtype, make) in chosen.items():
-        params = parameters(MODELS["resnet50"], dtype)
+        params = parameters(MODELS[model], dtype)
         make(params).step()  # Whatever must be compiled stays out of the peak.
         optimizer, weights = make(params), sum(p.nbytes for p in params)
         peak = 2 * weights + peak_bytes(functools.partial(seconds, optimizer.step, 2))
@@ -82,6 +82,12 @@ def main() -> None:
     )
     parser.add_argument("--part", choices=("losses", "costs"))
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument(
+        "--model",
+        default="resnet50",
+        choices=MODELS,
+        help="for the costs; torchao compiles each shape",
+    )
     options = parser.parse_args()
     known = settings()
     chosen = {name: known[name] for name in options.names or known}
@@ -89,7 +95,7 @@ def main() -> None:
     if options.part != "costs":
         losses(chosen, options.steps)
     if options.part != "losses":
-        costs(chosen)
+        costs(chosen, options.model)
 
 
 if __name__ == "__main__":

@@ -214,22 +214,27 @@ class _Run:
                     self.values[statement.index] = index
                     yield from self.block(statement.body)
 
-    def _assign(self, equation: Equation, value: Any) -> None:
-        owner, name = self.owner, equation.target
-        if (
+    def _jittered(self, value: Any) -> Any:
+        owner = self.owner
+        if not (
             owner.jitter
             and isinstance(value, Tensor)
             and value.ndim
             and value.is_floating_point()
-            and equation.value.args
         ):
-            size = (
-                owner.jitter
-                if value.dtype is torch.float64
-                else torch.finfo(value.dtype).eps / 2
-            )
-            noise = torch.randn(value.shape, generator=owner.noise, dtype=torch.float64)
-            value = (value * (1 + size * noise)).to(value.dtype)
+            return value
+        size = (
+            owner.jitter
+            if value.dtype is torch.float64
+            else torch.finfo(value.dtype).eps / 2
+        )
+        noise = torch.randn(value.shape, generator=owner.noise, dtype=torch.float64)
+        return (value * (1 + size * noise)).to(value.dtype)
+
+    def _assign(self, equation: Equation, value: Any) -> None:
+        owner, name = self.owner, equation.target
+        if equation.value.args:
+            value = self._jittered(value)
         stored = [
             owner.program.param,
             *(s.name for s in owner.program.stored if isinstance(s.declared, State)),
@@ -274,6 +279,11 @@ class _Run:
         if op in REDUCTIONS:
             if self.owner.extents.of(args[0], self.statement) == FULL:
                 first = reference_math.fitted(first, self.p.shape)
+            if op in (
+                "sum",
+                "mean",
+            ):  # Where terms cancel, their rounding is what is left.
+                first = self._jittered(first)
             dim, scope = map(python_value, args[1:])
             if scope is None:
                 return reference_math.reduce(op, first, dim, self.p.ndim)
