@@ -20,7 +20,6 @@ from optgen.language.declarations import Definition
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 STEPS = 7
-_NOISY_RUNS = 2
 _NOISE_MARGIN = 8
 
 Snapshot = dict[tuple[int, str], Tensor]
@@ -211,7 +210,11 @@ def _step(
 ) -> dict[str, Finding]:
     eps = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).eps
     before = {key: x.clone() for key, x in _tensors(reference).items()}
-    noisy = [_outcome(reference, 2 * eps) for _ in range(_NOISY_RUNS)]
+    noisy = []
+    # One draw comes with both signs, as a `Max` may hide noise in one direction.
+    for draw, sign in ((0, 1), (0, -1), (1, 1)):
+        reference.noise.manual_seed(2 * step + draw)
+        noisy.append(_outcome(reference, sign * 2 * eps))
     expected = _outcome(reference, 0.0)
     findings, kept = dict.fromkeys(ours, Finding()), _tensors(reference)
     for name, optimizer in ours.items():

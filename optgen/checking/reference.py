@@ -4,6 +4,7 @@ It shares the reader with the compiler, and nothing after it: no IR, no rewrite,
 table of operations and no runtime. It is meant to be obvious, not fast.
 """
 
+import math
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -226,7 +227,7 @@ class _Run:
         size = (
             owner.jitter
             if value.dtype is torch.float64
-            else torch.finfo(value.dtype).eps / 2
+            else math.copysign(torch.finfo(value.dtype).eps / 2, owner.jitter)
         )
         noise = torch.randn(value.shape, generator=owner.noise, dtype=torch.float64)
         return (value * (1 + size * noise)).to(value.dtype)
@@ -297,4 +298,9 @@ class _Run:
             and self.owner.extents.of(args[0], self.statement) == FULL
         ):
             operands[0] = reference_math.fitted(first, self.p.shape)
+        if op in ("eigh", "qr", "svd") and self.owner.jitter:
+            # A solver's error is relative to the whole matrix, not to each element.
+            x = reference_math.number(operands[0]).double()
+            largest = x.abs().amax().expand(x.shape)
+            operands[0] = x + (self._jittered(largest) - largest)
         return reference_math.apply(op, operands)
