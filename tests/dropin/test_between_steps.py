@@ -157,10 +157,15 @@ class BesideTorch(RuleBasedStateMachine):
     @rule(implementation=st.sampled_from(IMPLEMENTATIONS))
     def resume_in(self, implementation):
         old = self.pair.ours
-        groups = [{"params": group["params"]} for group in old.param_groups]
+        # torch's constructor refuses a parameter in two groups, which an edit can make.
+        groups = [{"params": [torch.zeros(2, 2)]} for _ in old.param_groups]
         self.pair.ours = make(
             self.pair.name, groups, implementation=implementation, **self.settings
         )
+        for group, source in zip(
+            self.pair.ours.param_groups, old.param_groups, strict=True
+        ):
+            group["params"] = list(source["params"])
         self.pair.ours.load_state_dict(old.state_dict())
 
     @rule()
