@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from optgen.backends.code import LONGEST_INLINE, Code, constant, fill, use_counts
 from optgen.backends.names import Names, describe
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.nodes import TRUE, Kind, Node, Type
+from optgen.ir.nodes import Kind, Node, Type
 from optgen.ir.stages import SEE_THROUGH, Schedule, Stage
 from optgen.operations import OPERATIONS, Operation
 
@@ -44,7 +44,6 @@ class Kernel:
         self.switches = {node: named(node) for node in stage.switches}
         self.inputs = {node: named(node) for node in stage.inputs}
         self.scalars = {node: named(node) for node in stage.scalars}
-        self.exists = [self.when(test) for test in schedule.operands.values()]
         self._known = dict(zip(variables, map(Code, self.operands), strict=True))
         for node, name in (self.inputs | self.scalars).items():
             self._known[node] = (
@@ -66,10 +65,6 @@ class Kernel:
                 code = Code(name)
             self._known[node] = code
         self.results = [self._known[value].text for value in values]
-
-    def when(self, test: Node) -> str | None:
-        """The switch for `test`; None if it always holds."""
-        return None if test is TRUE else self.switches.get(test, "0")
 
     def _code(self, node: Node) -> Code:
         return self._known[node] if node in self._known else self.dialect.literal(node)
