@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optgen.errors import OptgenError, SpecError
+    from optgen.errors import OptgenError, SpecError, SpecWarning
     from optgen.language.declarations import Shared, State
     from optgen.language.vocabulary import (
         amax,
@@ -39,10 +39,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "OptgenError", "Shared", "Spec", "SpecError", "State", "amax", "amin", "argsort",
-    "cast", "eigh", "eye", "first", "is_sparse", "is_tensor", "leading", "machine_eps",
-    "mean", "ndim", "norm", "numel", "optimizer", "option", "patch", "qr", "reshape",
-    "shape", "sum", "svd", "take", "transpose",
+    "OptgenError", "Shared", "Spec", "SpecError", "SpecWarning", "State", "amax", "amin",
+    "argsort", "cast", "eigh", "eye", "first", "is_sparse", "is_tensor", "leading",
+    "machine_eps", "mean", "ndim", "norm", "numel", "optimizer", "option", "patch", "qr",
+    "reshape", "shape", "sum", "svd", "take", "transpose",
 ]  # fmt: skip
 
 _HOMES = ("errors", "language.declarations", "language.vocabulary", "spec")

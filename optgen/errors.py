@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend, and so are shown without a traceback."""
+"""Errors and warnings that are the user's to mend, and so are shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -48,6 +48,18 @@ class SpecError(OptgenError):
         if self.position is None:
             return self.message
         return f"{self.position}: {self.message}\n{self.position.caret()}"
+
+
+class SpecWarning(UserWarning):
+    """Something that a spec may say, but that its writer is unlikely to mean."""
+
+    def __init__(self, message: str, position: Position) -> None:
+        super().__init__(message, position)
+        self.message = message
+        self.position = position
+
+    def __str__(self) -> str:
+        return f"{self.position}: warning: {self.message}\n{self.position.caret()}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

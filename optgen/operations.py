@@ -57,7 +57,7 @@ _ROWS = (
     _binary("maximum", "maximum", "maximum", "maximum", True, sympy.Max),
     _binary("minimum", "minimum", "minimum", "minimum", True, sympy.Min),
     _binary("atan2", "atan2", "atan2", "atan2", False, sympy.atan2),
-    _binary("remainder", "remainder", "remainder", "modulo", False, sympy.Mod),
+    _binary("remainder", "remainder", "remainder", "modulo", False),
     _binary("floor_divide", "floor_divide", "floor_divide", "floor_divide", False),
     _function("sqrt", sympy.sqrt, "sqrt({0})", scalar="sqrt({0})"),
     _function("abs", sympy.Abs, "tl.abs({0})", scalar="abs({0})", c="fabs({0})"),
@@ -85,6 +85,8 @@ _ROWS = (
 # fmt: on
 
 OPERATIONS = {row.name: row for row in _ROWS}
+BY_WRITTEN_NAME = {row.sympy.__name__ if row.sympy else row.name: row for row in _ROWS}
+"""The rows, by the names that a spec's expressions have for them."""
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGIC = ("logical_and", "logical_or", "logical_not")
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")

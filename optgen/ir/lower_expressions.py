@@ -18,7 +18,7 @@ from optgen.language.printing import (
 from optgen.language.program import (
     Program,
 )
-from optgen.operations import DECOMPOSITIONS, MATRIX_OPERATIONS, OPERATIONS
+from optgen.operations import BY_WRITTEN_NAME, DECOMPOSITIONS, MATRIX_OPERATIONS
 
 _FACTS = {
     "shape": Type.RAW,
@@ -137,8 +137,8 @@ class ExpressionLowering(ABC):
             return const(python_value(expr))
         if op == "where":
             return self._conditional(build.truth(self.value(args[0])), args[1:])
-        if op in OPERATIONS:
-            return build.elementwise(op, *map(self.value, args))
+        if op in BY_WRITTEN_NAME:
+            return build.elementwise(BY_WRITTEN_NAME[op].name, *map(self.value, args))
         if op in REDUCTIONS:
             return self._reduction(
                 op, self.value(args[0]), *map(python_value, args[1:])

@@ -14,14 +14,22 @@ from sympy.core.function import AppliedUndef
 from sympy.core.symbol import Str
 
 from optgen.errors import SpecError
-from optgen.operations import OPERATIONS
 
-SYMPY_FUNCTIONS = {row.sympy: row.name for row in OPERATIONS.values() if row.sympy}
-_RELATIONS = {
+SYMPY_FUNCTIONS = (
+    "Abs", "Max", "Min", "Mod", "atan", "atan2", "ceiling", "cos", "erf", "exp", "floor",
+    "log", "sign", "sin", "sqrt", "tanh",
+)  # fmt: skip
+"""They keep these names in an expression. What each means is for its reader to say, so
+the compiler and the reference interpreter cannot share a mistake about it."""
+_NAMES = {getattr(sympy, name): name for name in SYMPY_FUNCTIONS} | {
+    sympy.Mod: "remainder",
     sympy.Lt: "lt", sympy.Le: "le", sympy.Gt: "gt", sympy.Ge: "ge",
     sympy.Eq: "eq", sympy.Ne: "ne",
     sympy.And: "logical_and", sympy.Or: "logical_or", sympy.Not: "logical_not",
 }  # fmt: skip
+_FOLDED = ("Max", "Min", "logical_and", "logical_or")
+"""These take any number of arguments, two at a time."""
+_BINARY = (*_FOLDED, "atan2", "remainder", "lt", "le", "gt", "ge", "eq", "ne")
 
 
 def call(name: str, *args: Any) -> Expr:
@@ -118,7 +126,7 @@ def apply_function(function: Any, args: list[Expr]) -> Expr:
         return call("div", call("log", args[0]), call("log", args[1]))
     if function is sympy.Piecewise:
         return _piecewise([split(piece)[1] for piece in args])
-    name = SYMPY_FUNCTIONS.get(function) or _RELATIONS.get(function)
+    name = _NAMES.get(function)
     title = getattr(function, "__name__", function)
     if function in (sympy.diff, sympy.solve, sympy.integrate, sympy.simplify):
         raise SpecError(
@@ -129,14 +137,13 @@ def apply_function(function: Any, args: list[Expr]) -> Expr:
             f"SymPy left `{title}` in this expression; derive it from `symbols(..., real=True)`"
         )
     if name is None:
-        known = ", ".join(sorted(f.__name__ for f in SYMPY_FUNCTIONS))
+        known = ", ".join(SYMPY_FUNCTIONS)
         raise SpecError(f"`{title}` is not in the spec language; SymPy gives {known}")
-    if name in ("maximum", "minimum", "logical_and", "logical_or") and len(args) > 1:
+    if name in _FOLDED and len(args) > 1:
         return functools.reduce(functools.partial(call, name), args)
-    if len(args) != OPERATIONS[name].arity:
-        raise SpecError(
-            f"`{title}` takes {OPERATIONS[name].arity} argument(s), not {len(args)}"
-        )
+    arity = 2 if name in _BINARY else 1
+    if len(args) != arity:
+        raise SpecError(f"`{title}` takes {arity} argument(s), not {len(args)}")
     return call(name, *args)
 
 

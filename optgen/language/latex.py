@@ -16,13 +16,13 @@ _LETTERS = {name: f"\\{name}" for name in _GREEK} | {"eps": r"\epsilon"}
 _ACCENTS = ("hat", "bar", "tilde")
 _SIGNS = {
     "or": r"\lor", "and": r"\land", "<=": r"\le", ">=": r"\ge", "==": "=", "!=": r"\ne",
-    "*": r"\cdot", "@": r"\times", "%": r"\bmod",
+    "is": r"\equiv", "*": r"\cdot", "@": r"\times", "%": r"\bmod",
 }  # fmt: skip
 _FENCES = {
-    "abs": ("|", "|"), "floor": (r"\lfloor", r"\rfloor"), "ceil": (r"\lceil", r"\rceil"),
+    "Abs": ("|", "|"), "floor": (r"\lfloor", r"\rfloor"), "ceiling": (r"\lceil", r"\rceil"),
     "tuple": ("(", ")"),
 }  # fmt: skip
-_TITLES = {"maximum": "max", "minimum": "min"}
+_TITLES = {"Max": "max", "Min": "min"}
 _ESCAPES = {c: f"\\{c}" for c in "_#$%&{}"} | {
     "\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "\n": " ",
 }  # fmt: skip

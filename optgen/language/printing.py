@@ -4,17 +4,17 @@ import re
 
 from sympy import Expr
 
-from optgen.language.expressions import SYMPY_FUNCTIONS, python_value, split
+from optgen.language.expressions import python_value, split
 from optgen.language.program import Block, Check, Choice, Equation, Repeat
 
 INFIX = {
     "logical_or": (1, "or"), "logical_and": (2, "and"),
     "lt": (4, "<"), "le": (4, "<="), "gt": (4, ">"), "ge": (4, ">="), "eq": (4, "=="),
-    "ne": (4, "!="), "add": (5, "+"), "sub": (5, "-"), "mul": (6, "*"), "div": (6, "/"),
+    "ne": (4, "!="), "is": (4, "is"),
+    "add": (5, "+"), "sub": (5, "-"), "mul": (6, "*"), "div": (6, "/"),
     "matmul": (6, "@"), "remainder": (6, "%"), "floor_divide": (6, "//"),
 }  # fmt: skip
 REDUCTIONS = ("sum", "mean", "norm", "amax", "amin")
-_WRITTEN = {name: function.__name__ for function, name in SYMPY_FUNCTIONS.items()}
 _ATOM = 9
 
 
@@ -62,7 +62,7 @@ def _text(expr: Expr) -> tuple[int, str]:
     if name in REDUCTIONS:
         options = zip(("dim", "over"), parts[1:], strict=True)
         parts[1:] = [f"{key}={value}" for key, value in options if value != "None"]
-    title = "" if name == "tuple" else _WRITTEN.get(name, name)
+    title = "" if name == "tuple" else name
     return _ATOM, f"{title}({', '.join(parts)})"
 
 

@@ -1,13 +1,13 @@
 """A spec after reading: SymPy equations, each with its place in the source."""
 
 import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sympy import Expr
 
-from optgen.errors import Position
+from optgen.errors import Position, SpecWarning
 from optgen.language.declarations import Conventions, Shared, State
 
 REQUIRED = inspect.Parameter.empty
@@ -18,6 +18,10 @@ class Equation:
     target: str
     value: Expr
     position: Position
+    in_place: bool = False
+    """Whether it is written with `+=` or the like, which torch would do in place."""
+    implied: bool = False
+    """Whether the reader made it, as for a helper's argument or a loop's variable."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ Block = tuple[Statement, ...]
 class Hyperparameter:
     name: str
     default: Any
+    position: Position
     parts: tuple[str, ...] = ()
     """The names into which the spec unpacks it."""
 
@@ -103,6 +108,10 @@ class Program:
     methods: tuple[Method, ...]
     conventions: Conventions
     position: Position
+    warnings: tuple[SpecWarning, ...]
+    """Those that need the syntax tree. `slips.py` finds the others."""
+    is_current: Callable[[], bool]
+    """Whether the helpers and constants that it was read with are still the same."""
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -121,13 +130,42 @@ def assigned(block: Block) -> list[str]:
     return list(dict.fromkeys(targets))
 
 
+def expression_of(statement: Statement) -> Expr:
+    """The value of an equation, the count of a loop, or the test of another statement."""
+    if isinstance(statement, Equation):
+        return statement.value
+    return statement.count if isinstance(statement, Repeat) else statement.test
+
+
+def names_in(expr: Expr) -> set[str]:
+    return {symbol.name for symbol in expr.free_symbols}
+
+
 def read(block: Block) -> set[str]:
     """The names that `block` reads."""
-    names: set[str] = set()
-    for statement in walk(block):
-        if isinstance(statement, Equation):
-            expr = statement.value
-        else:
-            expr = statement.count if isinstance(statement, Repeat) else statement.test
-        names.update(symbol.name for symbol in expr.free_symbols)
-    return names
+    return set().union(*(names_in(expression_of(s)) for s in walk(block)))
+
+
+def with_expression(statement: Statement, expr: Expr) -> Statement:
+    """`statement` with `expr` in place of its own expression."""
+    if isinstance(statement, Equation):
+        return replace(statement, value=expr)
+    if isinstance(statement, Repeat):
+        return replace(statement, count=expr)
+    return replace(statement, test=expr)
+
+
+def rewritten(block: Block, change: Callable[[Statement], Statement | None]) -> Block:
+    """`block` after `change` to each statement, nested ones included. None drops one."""
+    result = []
+    for statement in filter(None, map(change, block)):
+        if isinstance(statement, Choice):
+            statement = replace(
+                statement,
+                then=rewritten(statement.then, change),
+                otherwise=rewritten(statement.otherwise, change),
+            )
+        elif isinstance(statement, Repeat):
+            statement = replace(statement, body=rewritten(statement.body, change))
+        result.append(statement)
+    return tuple(result)

@@ -13,7 +13,7 @@ import sympy
 from sympy import Expr
 
 from optgen import limits
-from optgen.errors import SpecError, suggestion
+from optgen.errors import SpecError, SpecWarning, suggestion
 from optgen.language import vocabulary
 from optgen.language.expressions import (
     SYMPY_FUNCTIONS,
@@ -34,10 +34,19 @@ OPERATORS: dict[type[ast.AST], str] = {
 }  # fmt: skip
 _BUILTINS = {"abs": sympy.Abs, "max": sympy.Max, "min": sympy.Min, "pow": sympy.Pow}
 _ATTRIBUTES = {"T": "transpose", "mT": "transpose", "shape": "shape", "ndim": "ndim"}
-_SPELLINGS = {name: f.__name__ for f, name in SYMPY_FUNCTIONS.items()} | {
-    "max": "Max", "min": "Min", "clamp_min": "Max", "clamp_max": "Min", "fabs": "Abs",
+_SPELLINGS = {name.lower(): name for name in SYMPY_FUNCTIONS} | {
+    "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min",
+    "fabs": "Abs", "ceil": "ceiling", "remainder": "Mod",
 }  # fmt: skip
 _NOT_A_POWER = "`^` is not a power in Python; write `**`"
+_PYTHONS_SUM = (
+    "this is Python's `sum`, which adds along the first dimension, but a spec's adds all "
+    "elements; say so with `from optgen import sum`"
+)
+_NOT_AN_ORDER = (
+    "this {0} is a dimension, not the order of the norm as it is in torch; write `norm(x)` "
+    "for the Euclidean norm, or `norm(x, dim={0})` if you mean the dimension"
+)
 
 Argument: TypeAlias = Expr | Outer
 
@@ -52,6 +61,19 @@ def _instead(name: str) -> str:
     if name == "where":
         return "write `a if test else b`"
     return "write it with `+ - * / **` and SymPy's functions, such as `sqrt` and `Max`"
+
+
+def _identity(left: Expr, right: Expr) -> Expr:
+    """`left is right`. Unlike `==`, it tells 0 from False and 1 from True."""
+    for value, constant in ((left, right), (right, left)):
+        if split(constant)[0] in ("true", "false"):
+            return call("is", value, constant)
+    return call("eq", left, right)
+
+
+def _negated(test: Expr) -> Expr:
+    name, args = split(test)
+    return call("ne", *args) if name == "eq" else call("logical_not", test)
 
 
 class ExpressionReader(ABC):
@@ -89,11 +111,18 @@ class ExpressionReader(ABC):
         self.block = outer
         self.budget.depth -= 1
 
+    def warn(self, node: ast.AST, message: str) -> None:
+        position = self.scope.source.position(node)
+        self.budget.warnings.append(SpecWarning(message, position))
+
+    def add(self, equation: Equation) -> None:
+        self.budget.spend(statements=1)
+        self.block.append(equation)
+
     def hold(self, value: Expr, node: ast.AST, name: str = "") -> Expr:
         """A symbol that keeps the present value of `value`."""
         name = name or self.budget.prefix("_") + "value"
-        self.budget.spend(statements=1)
-        self.block.append(Equation(name, value, self.scope.source.position(node)))
+        self.add(Equation(name, value, self.scope.source.position(node), implied=True))
         return sympy.Symbol(name)
 
     def value(self, node: ast.expr) -> Expr:
@@ -128,7 +157,10 @@ class ExpressionReader(ABC):
     def _dispatch(self, node: ast.expr) -> Argument:
         match node:
             case ast.Name(id=name):
-                return self.scope.look_up(name)
+                meaning = self.scope.look_up(name)
+                if isinstance(meaning, Outer):
+                    self.budget.outside.on_name(self.scope.source, name)
+                return meaning
             case ast.Constant(value=constant):
                 return literal(constant)
             case ast.Tuple(elts=items) | ast.List(elts=items):
@@ -193,9 +225,8 @@ class ExpressionReader(ABC):
                     test if isinstance(op, ast.In) else call("logical_not", test)
                 )
             elif isinstance(op, ast.Is | ast.IsNot):
-                tests.append(
-                    call("eq" if isinstance(op, ast.Is) else "ne", left, right)
-                )
+                test = _identity(left, right)
+                tests.append(test if isinstance(op, ast.Is) else _negated(test))
             else:
                 tests.append(call(self.operator(op), left, right))
         return functools.reduce(functools.partial(call, "logical_and"), tests)
@@ -211,8 +242,8 @@ class ExpressionReader(ABC):
         # A helper's equations must run only in the arm that calls it.
         name = self.budget.prefix("_") + "value"
         position = self.scope.source.position(node)
-        then.append(Equation(name, chosen, position))
-        otherwise.append(Equation(name, other, position))
+        then.append(Equation(name, chosen, position, implied=True))
+        otherwise.append(Equation(name, other, position, implied=True))
         self.block.append(Choice(test, tuple(then), tuple(otherwise), position, True))
         return sympy.Symbol(name)
 
@@ -227,6 +258,7 @@ class ExpressionReader(ABC):
         if not hasattr(owner.value, node.attr):
             near = suggestion(node.attr, dir(owner.value))
             raise SpecError(f"`{ast.unparse(node.value)}` has no `{node.attr}`{near}")
+        self.budget.outside.on_attribute(owner.value, node.attr)
         return Outer(getattr(owner.value, node.attr))
 
     def _call(self, node: ast.Call) -> Expr:
@@ -241,6 +273,7 @@ class ExpressionReader(ABC):
         name = getattr(function, "__name__", title)
         if package == "builtins" and name == "sum":
             function = vocabulary.sum
+            self.warn(node, _PYTHONS_SUM)
         is_word = name in vocabulary.__all__ and function is getattr(vocabulary, name)
         foreign = package in ("sympy", "torch", "numpy", "builtins")
         if isinstance(function, FunctionType) and not is_word and not foreign:
@@ -250,6 +283,8 @@ class ExpressionReader(ABC):
         if is_word:
             options = {str(k.arg): self.value(k.value) for k in node.keywords}
             bind(function, args, options)
+            if name == "norm" and len(args) > 1 and args[1].is_Number:
+                self.warn(node.args[1], _NOT_AN_ORDER.format(args[1]))
             return function(*args, **options)
         if package == "sympy" and not node.keywords:
             return self._sympy_call(function, title, args, node)

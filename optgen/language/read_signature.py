@@ -73,7 +73,7 @@ class Signature:
     def hyperparameters(self) -> list[tuple[ast.arg, Hyperparameter]]:
         found = []
         for arg in self.tree.args.kwonlyargs:
-            default = self._defaults[arg.arg]
+            default, position = self._defaults[arg.arg], self.source.position(arg)
             if arg.arg in _RESERVED:
                 message = f"`{arg.arg}` is taken: every optimizer has it already; choose another name"
                 raise self.source.error(arg, message)
@@ -82,9 +82,11 @@ class Signature:
                     arg, f"the state `{arg.arg}` must come before the `*`"
                 )
             try:
-                found.append((arg, Hyperparameter(arg.arg, plain_constant(default))))
+                found.append(
+                    (arg, Hyperparameter(arg.arg, plain_constant(default), position))
+                )
             except SpecError as error:
-                raise error.at(self.source.position(arg)) from None
+                raise error.at(position) from None
         return found
 
     def states(self, visible: list[str], budget: Budget) -> list[Stored]:

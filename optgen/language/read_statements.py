@@ -66,7 +66,7 @@ class StatementReader(ExpressionReader):
                 self._assign(target, self.value(source), source)
             case ast.AugAssign(target=target, op=op, value=source):
                 value = call(self.operator(op), self.value(target), self.value(source))
-                self._assign(target, value, source)
+                self._assign(target, value, source, in_place=True)
             case ast.If():
                 self._choice(node, self.body, [])
             case ast.For(orelse=[]):
@@ -103,9 +103,12 @@ class StatementReader(ExpressionReader):
         if value != literal(None) or not checks:
             raise SpecError("this value is not used; write `name = ...`")
 
-    def _assign(self, target: ast.expr, value: Expr, source: ast.expr) -> None:
+    def _assign(
+        self, target: ast.expr, value: Expr, source: ast.expr, **how: bool
+    ) -> None:
         if isinstance(target, ast.Name):
-            self.hold(value, source, self.scope.define(target.id))
+            position = self.scope.source.position(source)
+            self.add(Equation(self.scope.define(target.id), value, position, **how))
             return
         if not isinstance(target, ast.Tuple | ast.List):
             message = "only a name can be assigned; to choose elements write `a if test else b`"
@@ -143,7 +146,7 @@ class StatementReader(ExpressionReader):
                 call("item", whole, literal(i), literal(count)) for i in range(count)
             ]
         for element, part in zip(target.elts, parts, strict=True):
-            self._assign(element, part, source)
+            self._assign(element, part, source, **how)
 
     def _unchanging(self, value: Expr, target: ast.expr, source: ast.expr) -> Expr:
         names = {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
@@ -158,10 +161,12 @@ class StatementReader(ExpressionReader):
     ) -> None:
         self.budget.spend(statements=1)
         scope, test = self.scope, self.value(node.test)
-        before = set(scope.defined)
+        before, spent = set(scope.defined), dict(scope.spent)
         then = read(node.body + rest)
         after_then, scope.defined = scope.defined, before
+        spent_in_then, scope.spent = scope.spent, spent
         otherwise = read(node.orelse + rest)
+        scope.spent |= spent_in_then
         for name in after_then ^ scope.defined:
             scope.partly_defined[name] = (
                 f"is set in only one branch of the `if` on line {node.lineno}; set it "
@@ -177,8 +182,9 @@ class StatementReader(ExpressionReader):
         if isinstance(rounds, list):
             for value in rounds:
                 self.budget.spend(terms=1)
-                if ast.unparse(node.target) != "_":
-                    self._assign(node.target, value, node.iter)
+                if ast.unparse(node.target) != "_" or "_" in self.scope.loaded:
+                    counts = isinstance(node.target, ast.Name)
+                    self._assign(node.target, value, node.iter, implied=counts)
                 self.block.extend(self.body(node.body))
             return
         if not isinstance(node.target, ast.Name):
@@ -192,6 +198,10 @@ class StatementReader(ExpressionReader):
                 "set it before the loop"
             )
         scope.defined = before
+        scope.spent[node.target.id] = (
+            f"counts the rounds of the loop on line {node.lineno}, and has no value "
+            "after it; give the loop a name of its own"
+        )
         self.block.append(Repeat(index, rounds, body, scope.source.position(node.iter)))
 
     def _rounds(self, node: ast.expr) -> list[Expr] | Expr:

@@ -23,7 +23,10 @@ from optgen.language.program import (
     Statement,
     Stored,
     assigned,
+    expression_of,
     read,
+    rewritten,
+    with_expression,
 )
 from optgen.language.read_signature import Signature, plain_constant
 from optgen.language.read_statements import StatementReader
@@ -101,6 +104,8 @@ class _SpecReader:
             methods,
             conventions,
             self.position,
+            tuple(self.budget.warnings),
+            self.budget.outside.unchanged,
         )
 
     def _names(self) -> list[str]:
@@ -210,26 +215,17 @@ class _SpecReader:
 
     def _without(self, name: str, statement: Statement) -> Statement:
         """A statement of the base, with 0 in place of the hyperparameter `name`."""
-        if id(statement) in self.patched_in or isinstance(statement, Check):
+        if id(statement) in self.patched_in:
             return statement
 
-        def zeroed(expr: sympy.Expr) -> sympy.Expr:
+        def zeroed(inner: Statement) -> Statement:
+            if isinstance(inner, Check | Repeat):
+                return inner
             with sympy.evaluate(False):
-                return expr.xreplace({sympy.Symbol(name): sympy.S.Zero})
+                expr = expression_of(inner).xreplace({sympy.Symbol(name): sympy.S.Zero})
+            return with_expression(inner, expr)
 
-        def block(inner: Block) -> Block:
-            return tuple(self._without(name, s) for s in inner)
-
-        if isinstance(statement, Equation):
-            return dataclasses.replace(statement, value=zeroed(statement.value))
-        if isinstance(statement, Repeat):
-            return dataclasses.replace(statement, body=block(statement.body))
-        return dataclasses.replace(
-            statement,
-            test=zeroed(statement.test),
-            then=block(statement.then),
-            otherwise=block(statement.otherwise),
-        )
+        return rewritten((statement,), zeroed)[0]
 
     def _method(self, source: Source) -> Method:
         signature = Signature(source)

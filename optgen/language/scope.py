@@ -11,8 +11,9 @@ from typing import Any
 import sympy
 
 from optgen import limits
-from optgen.errors import SpecError, suggestion
+from optgen.errors import SpecError, SpecWarning, suggestion
 from optgen.language import vocabulary
+from optgen.language.dependencies import Dependencies
 from optgen.language.expressions import SYMPY_FUNCTIONS
 from optgen.language.source import Source
 
@@ -26,7 +27,7 @@ class Outer:
 
 @dataclass
 class Budget:
-    """What is shared by all the functions of one spec: its size, and unique names."""
+    """What all the functions of one spec share: its size, unique names and warnings."""
 
     statements: int = 0
     terms: int = 0
@@ -34,6 +35,8 @@ class Budget:
     labels: Counter[str] = field(default_factory=Counter)
     shown: set[str] = field(default_factory=set)
     """The names that the equations show, which a helper's must not look like."""
+    warnings: list[SpecWarning] = field(default_factory=list)
+    outside: Dependencies = field(default_factory=Dependencies)
 
     def spend(self, statements: int = 0, terms: int = 0) -> None:
         self.statements += statements
@@ -68,17 +71,17 @@ class Scope:
     defined: set[str] = field(default_factory=set)
     partly_defined: dict[str, str] = field(default_factory=dict)
     """For each name that only some paths set, the remedy."""
+    spent: dict[str, str] = field(default_factory=dict)
+    """For each name that a counted loop has overwritten with its index, the remedy."""
     callers: tuple[Any, ...] = ()
     rename: Callable[[str], str] | None = None
     """Gives each name its symbol, in place of `prefix`."""
 
     def __post_init__(self) -> None:
         self.outer = self.source.outer_names()
-        self.assigned = {
-            node.id
-            for node in ast.walk(self.tree)
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-        }
+        names = [node for node in ast.walk(self.tree) if isinstance(node, ast.Name)]
+        self.assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        self.loaded = {node.id for node in names if isinstance(node.ctx, ast.Load)}
 
     def symbol(self, name: str) -> str:
         return self.rename(name) if self.rename else self.prefix + name
@@ -86,10 +89,13 @@ class Scope:
     def define(self, name: str) -> str:
         """The symbol that an assignment to `name` sets."""
         self.defined.add(name)
+        self.spent.pop(name, None)
         meaning = self.bound.get(name)
         return meaning.name if isinstance(meaning, sympy.Symbol) else self.symbol(name)
 
     def look_up(self, name: str) -> sympy.Expr | Outer:
+        if name in self.spent:
+            raise SpecError(f"`{name}` {self.spent[name]}")
         if name in self.bound:
             return self.bound[name]
         if name in self.defined:
@@ -110,7 +116,7 @@ class Scope:
     def _remedy(self, name: str) -> str:
         if name in vocabulary.__all__:
             return f"; add `from optgen import {name}`"
-        if name in [function.__name__ for function in SYMPY_FUNCTIONS]:
+        if name in SYMPY_FUNCTIONS:
             return f"; add `from sympy import {name}`"
         if name in ("torch", "math", "np", "numpy"):
             return "; equations use SymPy's functions, as in `from sympy import sqrt`"
