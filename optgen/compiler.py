@@ -7,6 +7,7 @@ from optgen.backends.module import BACK_ENDS, optimizer_source
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm, lower
 from optgen.language.declarations import Definition
+from optgen.language.program import Program
 from optgen.language.reader import read_spec
 from optgen.output.linking import class_placeholder, link
 from optgen.output.loaded import load_class
@@ -14,12 +15,12 @@ from optgen.output.loaded import load_class
 IMPLEMENTATIONS = tuple(BACK_ENDS)
 
 
-def analyse(spec: Definition) -> Algorithm:
+def analyse(spec: Definition | Program) -> Algorithm:
     return lower(read_spec(spec))
 
 
 def module_source(
-    specs: Sequence[Definition],
+    specs: Sequence[Definition | Program],
     module: str,
     runtime: str | None,
     only: Collection[str] = IMPLEMENTATIONS,
@@ -37,7 +38,7 @@ def module_source(
     return link(code, classes, stems, runtime)
 
 
-def build_class(spec: Definition) -> type:
+def build_class(spec: Definition | Program) -> type:
     return load_class(
         module_source([spec], spec.name.lower(), "optgen.runtime"), spec.name
     )

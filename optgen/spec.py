@@ -4,19 +4,21 @@ import dataclasses
 import dis
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, overload
 
 from optgen.errors import SpecError, suggestion
 from optgen.language.declarations import Conventions, Definition, Patch
+from optgen.language.program import Program
 from optgen.language.source import Source
 
 
 class Spec(Definition):
     """An optimizer's equations, ready to be patched, built or generated."""
 
-    _built: type | None = None
+    _built: tuple[Program, type] | None = None
 
     def patched(self, *patches: Patch, name: str | None = None) -> "Spec":
         """This spec with the patches' equations put in, in order.
@@ -43,12 +45,18 @@ class Spec(Definition):
         )
 
     def build(self) -> type:
-        """The optimizer class, compiled in this process with no files."""
-        from optgen.compiler import build_class  # A spec file need not load Jinja.
+        """The optimizer class, compiled in this process with no files.
 
-        if self._built is None:
-            self._built = build_class(self)
-        return self._built
+        It is compiled again if a helper or a constant has been redefined since.
+        """
+        from optgen.compiler import analyse, build_class  # A spec file needs no Jinja.
+
+        if self._built is None or not self._built[0].is_current():
+            algorithm = analyse(self)
+            for warning in algorithm.warnings:
+                warnings.warn(warning, stacklevel=2)
+            self._built = algorithm.program, build_class(algorithm.program)
+        return self._built[1]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(

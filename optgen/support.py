@@ -11,7 +11,8 @@ _FOLDER = Path(__file__).parent / "runtime"
 _USED_BY_GENERATED_CODE = (
     "Alone", "Facts", "Fused", "GeneratedOptimizer", "Group", "InPlace", "Native",
     "Output", "Params", "Rule", "Stack", "Stage", "StateDtype", "StateInfo", "Steps",
-    "Tensors", "Unsteppable", "each", "functional_step", "joined_parts", "violated",
+    "Shape", "Tensors", "Unsteppable", "check_shapes", "each", "functional_step",
+    "joined_parts", "violated",
 )  # fmt: skip
 OUTSIDE_NAMES = {
     "Any": "typing", "NamedTuple": "typing", "Callable": "collections.abc",

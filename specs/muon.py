@@ -4,12 +4,13 @@ from optgen import State, cast, ndim, norm, optimizer, shape
 
 
 def orthogonalized(x, tall, coefficients, steps, eps):
-    """Near the closest semi-orthogonal matrix, by Newton-Schulz in bfloat16."""
+    """Each matrix of `x` near its closest semi-orthogonal one, by Newton-Schulz in bfloat16."""
     a, b, c = coefficients
     x = cast(x, "bfloat16")
     if tall:
         x = x.T
-    x = x / Max(norm(x), eps)
+    size = norm(cast(x, "float32"), dim=(-1, -2))
+    x = x / cast(Max(size, eps), "bfloat16")
     for _ in range(steps):
         gram = x @ x.T
         x = a * x + (b * gram + c * (gram @ gram)) @ x

@@ -6,10 +6,11 @@ from optgen.backends.code import Code, function, python_literal, python_tuple
 from optgen.backends.graph import GraphWriter
 from optgen.backends.hoisted import Hoisted, HostWriter
 from optgen.backends.names import Names
+from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, LoweredMethod, Slot, leaves
 from optgen.ir.guards import condition
 from optgen.ir.lower_expressions import Requirement
-from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
+from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, postorder
 from optgen.language.declarations import State
 
 _HOST_ARGUMENTS = ["group: Group", "at: Facts"]
@@ -104,6 +105,31 @@ def _field(writer: HostWriter, value: Code) -> str:
         writer.lines.append(f"{name} = {value.text}")
         return f"{{{name}}}"
     return f"{{{value.text}}}"
+
+
+def shared_inputs_function(algorithm: Algorithm, name: str) -> str | None:
+    """What all groups must agree on for each shared number to have one value."""
+    writer = HostWriter(algorithm, Names())
+    rows: dict[Node, tuple[str, tuple[str, ...]]] = {}
+    for slot in algorithm.small_slots:
+        inputs = algorithm.shared_inputs(slot) if slot.shared else {}
+        for node, guard in inputs.items():
+            value = build.where(condition(guard), build.number(node), ZERO)
+            names = (n.attr[0] for n in postorder([node]) if n.op == "hyper")
+            rows.setdefault(value, (slot.stored.key, tuple(names)))
+    if not rows:
+        return None
+    codes = writer.values(rows)
+    items = (
+        f"({key!r}, {names!r}, {code.text}),"
+        for (key, names), code in zip(rows.values(), codes, strict=True)
+    )
+    return function(
+        name,
+        _HOST_ARGUMENTS,
+        "list[tuple[str, tuple[str, ...], Value]]",
+        [*writer.lines, f"return [{' '.join(items)}]"],
+    )
 
 
 class _WholeWriter:

@@ -13,7 +13,7 @@ from optgen.backends.code import (
     use_counts,
 )
 from optgen.backends.names import Names, describe
-from optgen.ir.algorithm import Algorithm, leaves
+from optgen.ir.algorithm import Algorithm, is_flag, leaves
 from optgen.ir.guards import atoms
 from optgen.ir.nodes import Node, Type, postorder
 from optgen.ir.stages import is_literal
@@ -97,7 +97,8 @@ class HostWriter:
 
     def _must_be_known(self, node: Node) -> bool:
         """Whether this is a switch, even where its hyperparameter is a tensor."""
-        if node.op not in COMPARISONS or "hyper" not in leaves(node):
+        of_number = node.op == "truth" and not is_flag(node.args[0])
+        if not (node.op in COMPARISONS or of_number) or "hyper" not in leaves(node):
             return False
         return all(map(self.algorithm.is_switch, atoms(self.algorithm.guards.of(node))))
 

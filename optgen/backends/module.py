@@ -11,6 +11,7 @@ from optgen.backends.hoisted import Hoisted
 from optgen.backends.inplace import InPlaceWriter
 from optgen.backends.names import Names
 from optgen.backends.native import native_sources
+from optgen.backends.shapes import shape_functions
 from optgen.backends.templates import render
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
@@ -131,6 +132,11 @@ def _source(
         if slot.init.op != "const"
     }
     checks = list(describing.check_functions(algorithm, prefix))
+    if shapes := shape_functions(algorithm, f"{prefix}_check_shapes"):
+        checks.append(("shapes", f"{prefix}_check_shapes", shapes))
+    shared_inputs = describing.shared_inputs_function(
+        algorithm, f"{prefix}_shared_inputs"
+    )
     methods = {
         f"{prefix}_method_{index}": method
         for index, method in enumerate(algorithm.methods)
@@ -163,6 +169,7 @@ def _source(
                 describing.method_function(algorithm, method, name)
                 for name, method in methods.items()
             ),
+            *filter(None, [shared_inputs]),
             describing.trace_function(algorithm, f"{prefix}_trace"),
         ],
         defaults=python_literal(
@@ -177,6 +184,7 @@ def _source(
         ],
         implementations=implementations,
         checks={when: name for when, name, _ in checks},
+        has_shared_inputs=shared_inputs is not None,
         traits=traits,
         doc=interface.class_docstring(algorithm),
         hyperparameters=[hyper.name for hyper in program.hyperparameters],

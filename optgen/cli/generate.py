@@ -1,9 +1,11 @@
 """Write a package of optimizers that needs only torch."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from optgen.cli.arguments import add_only, add_targets
+from optgen.compiler import analyse
 from optgen.output import folder
 from optgen.package import Options, package_files
 from optgen.targets import resolve
@@ -40,8 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     out = options.out
+    spec_files = resolve(options.targets)
+    for spec in (spec for file in spec_files for spec in file.specs):
+        for warning in analyse(spec).warnings:
+            print(warning, file=sys.stderr)
     files = package_files(
-        resolve(options.targets),
+        spec_files,
         Options(out, options.single_file, options.only, options.header),
     )
     if options.check:

@@ -1,10 +1,10 @@
 """A whole spec in IR: all that the back ends see."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from optgen import limits
-from optgen.errors import SpecError
+from optgen.errors import SpecError, SpecWarning
 from optgen.ir import build
 from optgen.ir.dataflow import Flow
 from optgen.ir.guards import Guards, atoms
@@ -20,12 +20,14 @@ from optgen.ir.nodes import (
     everything,
     make,
     postorder,
+    tensor_args,
 )
 from optgen.ir.simplify import simplify
 from optgen.ir.sparsity import untouched_rows_stay
 from optgen.ir.statements import Body, Branch, Let
 from optgen.language.declarations import Shared, State
 from optgen.language.program import Method, Program, Stored, assigned
+from optgen.language.slips import slips
 from optgen.operations import DECOMPOSITIONS, MATRIX_OPERATIONS
 
 SHAPE_FACTS = frozenset(["shape", "ndim", "numel"])
@@ -35,6 +37,11 @@ STEP_FACTS = frozenset(["step", "first", "is_sparse", "mode", "grad_factor"])
 def leaves(node: Node) -> frozenset[str]:
     """The kinds of input on which `node` depends."""
     return frozenset(n.op for n in postorder([node]) if not n.args) - {"const"}
+
+
+def is_flag(node: Node) -> bool:
+    """Whether `node` is a hyperparameter that is a bool or a string by default."""
+    return node.op == "hyper" and node.attr[1] in ("bool", "str")
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,15 @@ class Algorithm:
     """The operation and the scope of each reduction over parameters."""
     methods: tuple[LoweredMethod, ...]
     host_names: dict[Node, str]
+    lowering_warnings: tuple[SpecWarning, ...]
+
+    @property
+    def warnings(self) -> list[SpecWarning]:
+        """Each once, in the order of their places."""
+        with limits.deep_recursion():
+            found = [*slips(self.program), *self.lowering_warnings]
+        distinct = {(each.position, each.message): each for each in found}
+        return sorted(distinct.values(), key=lambda each: astuple(each.position))
 
     @property
     def tensor_slots(self) -> list[Slot]:
@@ -135,12 +151,26 @@ class Algorithm:
         if atom in self._deciding or atom.op in ("equals", "mode"):
             return True
         if atom.op == "truth":
-            return bool(atom.args[0].attr[1] != "NoneType")
+            return is_flag(atom.args[0])
         return (
             atom.type is Type.BOOL
             and atom.kind is Kind.HOST
             and leaves(atom) == {"ndim"}
         )
+
+    def shared_inputs(self, slot: Slot) -> dict[Node, Node]:
+        """The hoisted values that go into a shared number, other than through a total,
+        each with the guard under which it does."""
+        result = self.results[slot.variable]
+        inputs = {result: TRUE} if result.kind is Kind.HOST else {}
+        need = self.guards.needs(
+            [(result, TRUE)], lambda n: () if n.op == "total" else tensor_args(n)
+        )
+        for node, guard in need.items():
+            for arg in node.args if node.op != "total" else ():
+                if arg.kind is Kind.HOST:
+                    inputs[arg] = self.guards.either(inputs.get(arg, FALSE), guard)
+        return {x: guard for x, guard in inputs.items() if "hyper" in leaves(x)}
 
     @functools.cached_property
     def rows_suffice(self) -> Node:
@@ -212,6 +242,7 @@ def _lower(program: Program) -> Algorithm:
         tuple(lowering.totals),
         tuple(_method(method, lowering) for method in program.methods),
         lowering.host_names,
+        tuple(lowering.warnings),
     )
     _validate(algorithm, lowering)
     return algorithm

@@ -37,7 +37,9 @@ def truth(node: Node) -> Node:
         return node
     if node.op == "const":
         return const(bool(node.attr))
-    if node.op == "hyper" and node.attr[1] in ("bool", "str", "NoneType"):
+    if node.type is Type.RAW and node.kind is Kind.HOST:  # It may be None, or a string.
+        if node.op == "where":
+            return where(node.args[0], *map(truth, node.args[1:]))
         return make("truth", node, type=Type.BOOL)
     return elementwise("ne", node, ZERO)
 
@@ -91,10 +93,12 @@ def elementwise(op: str, *args: Node) -> Node:
     if op in LOGIC:
         return _logic(op, tuple(map(truth, args)))
     if op in ("eq", "ne") and any(a.op == "const" and a.type is Type.RAW for a in args):
-        same = _is_constant(
+        same = is_constant(
             *sorted(args, key=lambda a: a.op == "const" and a.type is Type.RAW)
         )
         return same if op == "eq" else _logic("logical_not", (same,))
+    if op in ("eq", "ne") and all(map(_is_given, args)):
+        return make(op, *args, type=Type.BOOL)
     args = tuple(map(number, args))
     if (
         op in _FOLDED
@@ -118,7 +122,15 @@ def elementwise(op: str, *args: Node) -> Node:
     )
 
 
-def _is_constant(value: Node, constant: Node) -> Node:
+def _is_given(node: Node) -> bool:
+    """Whether `node` is a user's own value, which may be None or a string."""
+    return node.op in ("hyper", "item") and node.type is Type.RAW
+
+
+def is_constant(value: Node, constant: Node) -> Node:
+    """Whether `value` is this very string, bool or None."""
+    if value.type is constant.type is Type.BOOL:
+        return value if constant.attr else _logic("logical_not", (value,))
     if value.op == "const" or value.type is not Type.RAW or value.op == "tuple":
         return const(value is constant)
     return make("equals", value, attr=constant.attr, type=Type.BOOL)

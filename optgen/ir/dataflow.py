@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from optgen.ir import build
 from optgen.ir.nodes import Kind, Node, make, transform
-from optgen.ir.statements import Body, Branch, Let, Note, is_total
+from optgen.ir.statements import Body, Branch, Let, Note, Origin, is_total
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Flow:
     totals: list[Node] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     names: dict[Node, str] = field(default_factory=dict)
+    origins: dict[Node, list[Origin]] = field(default_factory=dict)
 
     def value(self, node: Node) -> Node:
         return node if node.kind is Kind.HOST else transform(node, self._substitute)
@@ -38,6 +39,8 @@ class Flow:
             if isinstance(step, Let):
                 value = self.values[step.target] = self.value(step.value)
                 self.names.setdefault(value, step.target.attr[0])
+                if step.origin:
+                    self.origins.setdefault(value, []).append(step.origin)
                 if is_total(step):
                     self.totals.append(value)
             elif isinstance(step, Branch):

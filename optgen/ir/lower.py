@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from sympy import Expr
 
 from optgen.errors import SpecError
-from optgen.ir import build
+from optgen.ir import build, uneven
 from optgen.ir.dataflow import Flow
 from optgen.ir.lower_expressions import ExpressionLowering
 from optgen.ir.nodes import Kind, Loop, Node, Type, make, postorder
-from optgen.ir.statements import Branch, Let, Note, Step
+from optgen.ir.statements import Branch, Let, Note, Origin, Step
 from optgen.language.printing import (
     display_name,
-    equation_text,
     expression_text,
+    statement_text,
 )
 from optgen.language.program import (
     Block,
@@ -22,9 +23,17 @@ from optgen.language.program import (
     Choice,
     Equation,
     Repeat,
+    Statement,
     assigned,
     read,
 )
+
+
+class _Arm(NamedTuple):
+    env: dict[str, Node]
+    body: list[Step]
+    singles: dict[Node, Node]
+    path: Node
 
 
 class Lowering(ExpressionLowering):
@@ -32,7 +41,7 @@ class Lowering(ExpressionLowering):
 
     def run(self, block: Block) -> None:
         for statement in block:
-            self.position = statement.position
+            self._at(statement)
             try:
                 match statement:
                     case Equation():
@@ -46,8 +55,11 @@ class Lowering(ExpressionLowering):
             except SpecError as error:
                 raise error.at(statement.position) from None
 
+    def _at(self, statement: Statement) -> None:
+        self.position, self.equation = statement.position, statement_text(statement)
+
     def _equation(self, equation: Equation) -> None:
-        name, text = equation.target, equation_text(equation)
+        name, text = equation.target, self.equation
         self.assign(name, self.value(equation.value), text)
         value = self.env[name]
         if value.op in ("hyper", "item") and not any(
@@ -63,17 +75,17 @@ class Lowering(ExpressionLowering):
             )
 
     @contextmanager
-    def _inside(self, test: Node) -> Iterator[list[Step]]:
+    def _inside(self, test: Node) -> Iterator[_Arm]:
         """Lowers one arm of an `if` apart from the other."""
-        outer = self.env, self.body, self._path, self._active, self._arm
-        self.env, self.body = dict(self.env), []
+        outer = self.env, self.body, self.singles, self._path, self._active, self._arm
+        self.env, self.body, self.singles = dict(self.env), [], dict(self.singles)
         if test.kind is Kind.HOST:
             self._path = self.guards.both(self._path, self.guards.of(test))
         else:
             self._active = build.elementwise("logical_and", self._active, test)
             self._arm = next(self._serial)
-        yield self.body
-        self.env, self.body, self._path, self._active, self._arm = outer
+        yield _Arm(self.env, self.body, self.singles, self._path)
+        self.env, self.body, self.singles, self._path, self._active, self._arm = outer
 
     def _choice(self, choice: Choice) -> None:
         test = build.truth(self.value(choice.test))
@@ -88,70 +100,81 @@ class Lowering(ExpressionLowering):
             (test, choice.then),
             (build.elementwise("logical_not", test), choice.otherwise),
         ):
-            with self._inside(holds) as body:
+            with self._inside(holds) as arm:
                 self.run(block)
-                arms.append((self.env, body))
-        self.position = choice.position
+                arms.append(arm)
+        self._at(choice)
         self._merge(test, *arms)
 
-    def _merge(
-        self,
-        test: Node,
-        then: tuple[dict[str, Node], list[Step]],
-        otherwise: tuple[dict[str, Node], list[Step]],
-    ) -> None:
-        pairs = {
-            name: (value, otherwise[0][name])
-            for name, value in then[0].items()
-            if name in otherwise[0]
-        }
+    def _merge(self, test: Node, then: _Arm, otherwise: _Arm) -> None:
         if test.kind > Kind.HOST:
-            self.body += then[1] + otherwise[1]
-        for name, (a, b) in pairs.items():
-            self._join(name, test, a, b, (then[1], otherwise[1]))
+            self.body += then.body + otherwise.body
+        for name, value in then.env.items():
+            if name in otherwise.env:
+                self._join(name, test, value, otherwise.env[name], (then, otherwise))
         if test.op == "const":
-            self.body += then[1] if test.attr else otherwise[1]
+            self.body += then.body if test.attr else otherwise.body
         elif test.kind is Kind.HOST:
-            self.body.append(Branch(test, tuple(then[1]), tuple(otherwise[1])))
+            self.body.append(Branch(test, tuple(then.body), tuple(otherwise.body)))
 
     def _join(
-        self, name: str, test: Node, a: Node, b: Node, arms: tuple[list[Step], ...]
+        self, name: str, test: Node, a: Node, b: Node, arms: tuple[_Arm, _Arm]
     ) -> None:
         """Gives `name` the value `a` where `test` holds, and `b` elsewhere."""
         hoisted = max(test.kind, a.kind, b.kind) is Kind.HOST
-        if a is b:
-            self.env[name] = a
-        elif a.op == b.op == "tuple" and len(a.args) == len(b.args) and not hoisted:
+        if a.op == b.op == "tuple" and len(a.args) == len(b.args) and not hoisted:
             parts = []
             for x, y in zip(a.args, b.args, strict=True):
                 self._join(part := f"{name}#{next(self._serial)}", test, x, y, arms)
                 parts.append(self.env.pop(part))
             self.env[name] = make("tuple", *parts, type=Type.RAW)
-        elif test.kind > Kind.HOST or hoisted:
+        elif a is b:
+            self.env[name] = a
+            self._join_singles(a, test, a, b, arms)
+        elif hoisted:
             self.assign(name, build.where(test, a, b))
+        elif test.kind > Kind.HOST:
+            singles = arms[0].singles | arms[1].singles
+            self.assign(name, self._chosen(test, a, b, singles))
         else:
             a, b = build.same_type(a, b)
             kind = build.merged_kind(a, b)
             self.env[name] = merged = self._variable(name, kind, a.type)
-            for value, body in zip((a, b), arms, strict=True):
+            self._join_singles(merged, test, a, b, arms)
+            for value, arm in zip((a, b), arms, strict=True):
                 if value is not merged:
-                    body.append(Let(merged, build.convert(value, kind)))
+                    origin = Origin(self.equation, arm.path)
+                    arm.body.append(Let(merged, build.convert(value, kind), (), origin))
+
+    def _join_singles(
+        self, merged: Node, test: Node, a: Node, b: Node, arms: tuple[_Arm, _Arm]
+    ) -> None:
+        if merged.kind > Kind.SCALAR:
+            name = f"single#{next(self._serial)}"
+            a, b = uneven.is_single(a, arms[0].singles), uneven.is_single(
+                b, arms[1].singles
+            )
+            if a is b or max(a.kind, b.kind) is Kind.HOST:
+                self.singles[merged] = uneven.either_single(test, a, b)
+            else:
+                self._join(name, test, a, b, arms)
+                self.singles[merged] = self.env.pop(name)
 
     def _conditional(self, test: Node, arms: tuple[Expr, ...]) -> Node:
         if test.kind > Kind.HOST:
             outer, self._active = self._active, test
-            values = list(map(self.value, arms))
+            a, b = map(self.value, arms)
             self._active = outer
-            return build.where(test, *values)
+            return self._chosen(test, a, b, self.singles)
         # As a branch, so that the arm not taken costs nothing and calls for no state.
         name = f"choice#{next(self._serial)}"
         lowered = []
-        for holds, arm in zip(
+        for holds, expr in zip(
             (test, build.elementwise("logical_not", test)), arms, strict=True
         ):
-            with self._inside(holds) as body:
-                lowered.append(({name: self.value(arm)}, body))
-        values = [env[name] for env, _ in lowered]
+            with self._inside(holds) as arm:
+                lowered.append(arm._replace(env={name: self.value(expr)}))
+        values = [arm.env[name] for arm in lowered]
         if all(value.kind is Kind.HOST for value in values):
             return build.where(test, *values)
         self._merge(test, *lowered)
@@ -163,6 +186,8 @@ class Lowering(ExpressionLowering):
             raise SpecError(
                 "a loop's count must follow from the hyperparameters and shapes"
             )
+        if repeat.index in (*self.stored, self.program.param):
+            raise SpecError(f"`{repeat.index}` is stored, so it cannot count a loop")
         carried = [
             n for n in assigned(repeat.body) if n in self.env and n != repeat.index
         ]
@@ -171,11 +196,8 @@ class Lowering(ExpressionLowering):
             for n in read(repeat.body) - {*carried, repeat.index}
             if n in self.env and self.env[n].kind > Kind.HOST
         )
-        outer = {n: self._as_carried(self.env[n]) for n in carried}
-        outer |= {
-            n: build.convert(self.env[n], min(self.env[n].kind, Kind.SHAPED))
-            for n in free
-        }
+        outer = {n: self._for_loop(build.number(self.env[n])) for n in carried}
+        outer |= {n: self._for_loop(self.env[n]) for n in free}
         while True:
             loop = self._loop_body(repeat, outer, len(carried))
             grown = [
@@ -186,7 +208,7 @@ class Lowering(ExpressionLowering):
             if not grown:
                 break
             outer |= {n: build.convert(outer[n], Kind.SHAPED) for n in grown}
-        self.position = repeat.position
+        self._at(repeat)
         node = make(
             "loop", count, *outer.values(), attr=loop, kind=Kind.SHAPED, type=Type.RAW
         )
@@ -196,9 +218,10 @@ class Lowering(ExpressionLowering):
                 name, make("result", results, attr=index, kind=loop.carried[index].kind)
             )
 
-    @staticmethod
-    def _as_carried(value: Node) -> Node:
-        return build.convert(build.number(value), min(value.kind, Kind.SHAPED))
+    def _for_loop(self, value: Node) -> Node:
+        """In a counted loop, every tensor has a shape of its own."""
+        value = uneven.in_own_shape(value, self.singles)
+        return build.convert(value, min(value.kind, Kind.SHAPED))
 
     def _loop_body(self, repeat: Repeat, outer: dict[str, Node], carried: int) -> Loop:
         before = self.env, self.body, self._arm
@@ -215,12 +238,16 @@ class Lowering(ExpressionLowering):
         self.run(repeat.body)
         self._loops -= 1
         flow = Flow().run(tuple(self.body))
+        finals = (
+            uneven.in_own_shape(build.number(self.env[name]), self.singles)
+            for name in outer
+        )
         results = tuple(
-            build.convert(flow.value(build.number(self.env[name])), holder.kind)
-            for name, holder in zip(outer, holders[:carried], strict=False)
+            build.convert(flow.value(final), holder.kind)
+            for holder, final in zip(holders[:carried], finals, strict=False)
         )
         self.env, self.body, self._arm = before
-        return Loop(index, holders[:carried], holders[carried:], results)
+        return Loop(index, holders[:carried], holders[carried:], results, flow.origins)
 
     def _check(self, check: Check) -> None:
         message = tuple(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from sympy import Expr
 
-from optgen.errors import Position, SpecError
-from optgen.ir import build
+from optgen.errors import Position, SpecError, SpecWarning
+from optgen.ir import build, uneven
 from optgen.ir.guards import Guards, condition
-from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, const, make
-from optgen.ir.statements import Let, Step
+from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, Type, const, make
+from optgen.ir.statements import Let, Origin, Step
 from optgen.language.expressions import python_value, split
 from optgen.language.printing import (
     REDUCTIONS,
@@ -55,7 +55,13 @@ class ExpressionLowering(ABC):
         self.host_names: dict[Node, str] = {}
         self.totals: list[tuple[str, str]] = []
         self.forward_dims: list[Position] = []
+        self.warnings: list[SpecWarning] = []
         self.position = program.position
+        self.equation = ""
+        self.singles: dict[Node, Node] = {}
+        """See `uneven.py`."""
+        self._filled: dict[Node, Node] = {}
+        """The same for states, which a number fills."""
         self._path = TRUE
         self._active = TRUE
         self._arm = 0
@@ -74,9 +80,12 @@ class ExpressionLowering(ABC):
         return make("var", attr=(name, self._arm), kind=kind, type=type)
 
     def assign(self, name: str, value: Node, *comments: str) -> None:
+        single, state = uneven.is_single(value, self.singles), None
         if name in self.stored or name == self.program.param:
-            value = self._fitted(name, value)
-            kind = self.inputs[name].kind
+            variable = self.inputs[name]
+            self._filled[variable] = const(single is TRUE and value is not ZERO)
+            value, single, kind = self._fitted(name, value), FALSE, variable.kind
+            state = variable if kind is Kind.SHAPED else None
         else:
             kind = value.kind
         if kind is Kind.HOST:
@@ -86,8 +95,23 @@ class ExpressionLowering(ABC):
             parts = [self._held(part) for part in value.args]
             self.env[name] = make("tuple", *parts, type=Type.RAW)
         else:
-            self.env[name] = self._variable(name, kind, value.type)
-            self.body.append(Let(self.env[name], value, comments))
+            variable = self.env[name] = self._variable(name, kind, value.type)
+            self.singles[variable] = self._held(single, "single")
+            origin = Origin(self.equation, self._path, state)
+            self.body.append(Let(variable, value, comments, origin))
+
+    def _warn(self, message: str) -> None:
+        self.warnings.append(SpecWarning(message, self.position))
+
+    def _chosen(self, test: Node, a: Node, b: Node, singles: uneven.Singles) -> Node:
+        """`a if test else b`, for a test that is not hoisted."""
+        if test.kind > Kind.SCALAR:
+            return build.where(*uneven.broadcastable((test, a, b), singles))
+        value = build.where(test, *uneven.as_arms(a, b))
+        if value.kind > Kind.SCALAR and value.op != "var":
+            arms = (uneven.is_single(arm, singles) for arm in (a, b))
+            self.singles[value] = uneven.either_single(test, *arms)
+        return value
 
     def _held(self, value: Node, name: str = "value") -> Node:
         """`value` in a variable that nothing will overwrite."""
@@ -112,6 +136,8 @@ class ExpressionLowering(ABC):
             raise SpecError(
                 f"a counted loop cannot assign `{name}`; work on a copy, and assign `{name}` after it"
             )
+        if kind is Kind.SHAPED:
+            value = uneven.in_own_shape(value, self.singles)
         if kind is Kind.SHAPED and value.kind < kind:
             return make("fit", build.convert(value, kind), self.env[name])
         return build.convert(value, kind)
@@ -138,7 +164,10 @@ class ExpressionLowering(ABC):
         if op == "where":
             return self._conditional(build.truth(self.value(args[0])), args[1:])
         if op in BY_WRITTEN_NAME:
-            return build.elementwise(BY_WRITTEN_NAME[op].name, *map(self.value, args))
+            operands = uneven.broadcastable(list(map(self.value, args)), self.singles)
+            return build.elementwise(BY_WRITTEN_NAME[op].name, *operands)
+        if op == "is":
+            return build.is_constant(*map(self.value, args))
         if op in REDUCTIONS:
             return self._reduction(
                 op, self.value(args[0]), *map(python_value, args[1:])
@@ -178,13 +207,18 @@ class ExpressionLowering(ABC):
             return make(op, attr=self.stored[name].key, type=Type.BOOL)
         if op not in _FACTS:
             raise SpecError(f"`{op}` is not in the spec language")
-        subject = getattr(args[0], "name", None)
-        if (
-            subject not in (self.program.param, self.program.grad)
-            and self.value(args[0]).kind is not Kind.PARAM
-        ):
-            raise SpecError(
-                f"`{op}` takes the parameter, as in `{op}({self.program.param})`"
+        param, name = self.program.param, getattr(args[0], "name", None)
+        subject = self.value(args[0])
+        if name != self.program.grad and subject.kind is not Kind.PARAM:
+            raise SpecError(f"`{op}` takes the parameter, as in `{op}({param})`")
+        like_parameter = (
+            subject.kind is Kind.PARAM
+            and uneven.is_single(subject, self.singles) is FALSE
+        )
+        if not like_parameter and op != "machine_eps":
+            self._warn(
+                f"`{op}` gives the parameter's sizes, though this value may have others "
+                f"by now; write `{op}({param})`"
             )
         return make(op, type=_FACTS[op])
 
@@ -195,6 +229,13 @@ class ExpressionLowering(ABC):
         dim: int | str | tuple[int, ...] | None,
         over: str | None,
     ) -> Node:
+        if op in ("sum", "norm") and uneven.is_single(
+            value, self.singles | self._filled
+        ) is not uneven.is_single(value, self.singles):
+            self._warn(
+                f"a number that is assigned to a state fills it, so `{op}` counts it once "
+                "for each element; keep the number under a name of its own"
+            )
         if over is not None:
             return self._over_parameters(op, build.number(value), over)
         axes: list[int | str | None] = (
@@ -207,7 +248,7 @@ class ExpressionLowering(ABC):
                 and (isinstance(axis, str) or axis >= 0)
             ):
                 self.forward_dims.append(self.position)
-            value = build.reduction(op, value, axis)
+            value = uneven.reduction(op, value, axis, self.singles)
         return value
 
     def _over_parameters(self, op: str, value: Node, scope: str) -> Node:
@@ -229,9 +270,11 @@ class ExpressionLowering(ABC):
         if op == "mean":
             ones = build.convert(const(1), value.kind)
             ones = make("fit", ones, value) if value.kind is Kind.SHAPED else ones
-            parts = (self._over_parameters("sum", x, scope) for x in (value, ones))
+            single = uneven.is_single(value, self.singles)
+            count = build.where(single, const(1), build.reduction("sum", ones, None))
+            parts = (self._over_parameters("sum", x, scope) for x in (value, count))
             return build.elementwise("div", *parts)
-        share = build.reduction(op, value, None)
+        share = uneven.reduction(op, value, None, self.singles)
         node = make(
             "total",
             share,

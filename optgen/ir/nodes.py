@@ -3,7 +3,7 @@
 import enum
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -121,6 +121,7 @@ class Loop:
     carried: tuple[Node, ...]
     free: tuple[Node, ...]
     results: tuple[Node, ...]
+    origins: dict[Node, Any] = field(compare=False, default_factory=dict)
 
 
 def everything(roots: Iterable[Node]) -> list[Node]:

@@ -6,12 +6,23 @@ from optgen.ir.nodes import Node, variables
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The line of the spec that a value comes from, and the guard under which it runs."""
+
+    equation: str
+    path: Node
+    state: Node | None = None
+    """The state of a shape of its own that the value is given to, if any."""
+
+
+@dataclass(frozen=True)
 class Let:
     """Sets a variable. `comments` are the equations that it stands for."""
 
     target: Node
     value: Node
     comments: tuple[str, ...] = ()
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from sympy import Expr
 
 from optgen.language.expressions import python_value, split
-from optgen.language.program import Block, Check, Choice, Equation, Repeat
+from optgen.language.program import Block, Check, Choice, Equation, Repeat, Statement
 
 INFIX = {
     "logical_or": (1, "or"), "logical_and": (2, "and"),
@@ -70,6 +70,17 @@ def equation_text(equation: Equation) -> str:
     return f"{display_name(equation.target)} = {expression_text(equation.value)}"
 
 
+def statement_text(statement: Statement) -> str:
+    """A statement's own line."""
+    if isinstance(statement, Equation):
+        return equation_text(statement)
+    if isinstance(statement, Repeat):
+        index, count = display_name(statement.index), expression_text(statement.count)
+        return f"for {index} in range({count})"
+    word = "if" if isinstance(statement, Choice) else "assert"
+    return f"{word} {expression_text(statement.test)}"
+
+
 def _is_unpacked(value: Expr) -> bool:
     """Whether `value` is one of the parts in `a, b = whole`."""
     name, args = split(value)
@@ -91,10 +102,8 @@ def block_lines(block: Block) -> list[str]:
                 lines.append(equation_text(statement))
             case Choice():
                 lines += _choice_lines(statement)
-            case Repeat(index=index, count=count, body=body):
-                lines.append(
-                    f"for {display_name(index)} in range({expression_text(count)}):"
-                )
+            case Repeat(body=body):
+                lines.append(f"{statement_text(statement)}:")
                 lines += _indented(block_lines(body))
             case Check():
                 pass

@@ -124,6 +124,11 @@ def walk(block: Block) -> Iterator[Statement]:
             yield from walk(statement.body)
 
 
+def statements(program: Program) -> list[Statement]:
+    """Every statement of the step, and then of the methods."""
+    return list(walk(sum((method.body for method in program.methods), program.body)))
+
+
 def assigned(block: Block) -> list[str]:
     """The names that `block` assigns, in order."""
     targets = (s.target for s in walk(block) if isinstance(s, Equation))

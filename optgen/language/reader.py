@@ -34,8 +34,10 @@ from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
 
 
-def read_spec(definition: Definition) -> Program:
+def read_spec(definition: Definition | Program) -> Program:
     """The equations of `definition`, or a `SpecError` that points at its mistake."""
+    if isinstance(definition, Program):
+        return definition
     with limits.deep_recursion():
         reader = _SpecReader(definition)
         try:

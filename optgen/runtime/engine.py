@@ -93,6 +93,8 @@ class Engine:
                 jobs += [(index, job) for job in made]
                 if plan:
                     fresh.append((request, plan))
+        if rule.shared_inputs:
+            rule.check_groups_agree(list({i: job.group for i, job in jobs}.values()))
         # A skipped step must leave no state. Only a parameter's first steps wait here.
         if (
             skip is not None
@@ -304,6 +306,7 @@ def _job(
     if not trusted and rule.layout(group, facts) != batch.layout:
         return None
     rule.check("step", group, facts)
+    rule.check("shapes", group, facts)
     scalars = rule.scalars(group, facts)
     on_device = (
         bool(capturable)

@@ -1,6 +1,6 @@
 """How a generated module describes its optimizer to the code that runs it."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,7 +82,11 @@ class Rule:
     trace: Callable[..., Any]
     implementations: tuple[Any, ...]
     checks: Mapping[str, Callable[[Group, Facts], None]] = field(default_factory=dict)
-    """Asserts, by when they can be made: "arguments", "parameter" or "step"."""
+    """Asserts, by when they can be made: "arguments", "parameter" or "step". Under
+    "shapes" is the check that matrices and states fit each other."""
+    shared_inputs: Callable[[Group, Facts], list[Any]] | None = None
+    """For each value that goes into a shared number: that number's key, the
+    hyperparameters that the value is made of, and the value."""
     nullable: tuple[str, ...] = ()
     group_keys: tuple[str, ...] = ()
     group_constants: Mapping[str, Any] = field(default_factory=dict)
@@ -109,6 +113,27 @@ class Rule:
     def check(self, when: str, group: Group, facts: Facts) -> None:
         if when in self.checks:
             self.checks[when](group, facts)
+
+    def check_groups_agree(self, groups: Sequence[Group]) -> None:
+        """A shared number has one value, which each group must compute alike."""
+        if self.shared_inputs is None or len(groups) < 2:
+            return
+        first, *others = (self.shared_inputs(group, Facts()) for group in groups)
+        for group, inputs in zip(groups[1:], others, strict=True):
+            for (key, names, ours), (_, _, theirs) in zip(first, inputs, strict=True):
+                if _differ(ours, theirs):
+                    a, b = ({n: each[n] for n in names} for each in (groups[0], group))
+                    raise Unsteppable(
+                        f"{self.name} has one {key!r} for all groups, so they must agree "
+                        f"on what it is made of, but one has {a} and another {b}"
+                    )
+
+
+def _differ(a: Value, b: Value) -> bool:
+    """Values on a device are not compared, as to read them would wait for it."""
+    if any(isinstance(x, Tensor) and not x.is_cpu for x in (a, b)):
+        return False
+    return bool(a < b or a > b)
 
 
 class Unsteppable(ValueError, RuntimeError):

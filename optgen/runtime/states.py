@@ -8,7 +8,7 @@ from torch import Tensor
 from .layouts import overlaps_itself
 from .precision import FLOATS, NARROW, Format, compute_dtype
 from .quantization import SMALLEST_QUANTIZED, block_count, dequantize, quantize
-from .rule import Entry, Facts, Group, Rule, StateInfo
+from .rule import Entry, Facts, Group, Rule, StateInfo, Unsteppable
 from .scalars import widest_dtype
 from .shards import is_sharded, local, placed_like, placements_of
 
@@ -195,8 +195,18 @@ def allocate(
         stored = torch.empty(
             working_shape(info, p, layout), dtype=dtype, device=p.device
         )
+        if value.numel() > 1 and not _fills(value.shape, stored.shape):
+            raise Unsteppable(
+                f"shapes do not fit in the `init` of {info.key!r}: {tuple(value.shape)} "
+                f"does not broadcast to {tuple(stored.shape)}"
+            )
         stored = stored.copy_(value).reshape(stored_shape(info, p, layout))
     return {info.key: stored}
+
+
+def _fills(sizes: torch.Size, target: torch.Size) -> bool:
+    pairs = zip(reversed(sizes), reversed(target), strict=False)
+    return len(sizes) <= len(target) and all(size in (1, room) for size, room in pairs)
 
 
 def complete(
