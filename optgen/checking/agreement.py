@@ -1,46 +1,41 @@
-"""Steps implementations beside the reference interpreter, and measures how they differ.
+"""Steps an optimizer through a recorded case.
 
-Before each step they all get the reference's values, rounded as they store them, so an
-error is that of one step. What a spec itself leaves to rounding, such as the sign of
-an eigenvector, is found by running the reference again with noise of that size.
+Before each call, a generated optimizer gets the reference's values, rounded as it stores
+them, so an error is that of one step. A foreign one gets only the parameters.
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optgen.checking.configurations import SHAPES, Settings, accepted_shapes
-from optgen.checking.reference import Reference
+from optgen.checking.cases import (
+    SHAPES,
+    STEPS,
+    Case,
+    Data,
+    Settings,
+    Shape,
+    give_gradients,
+)
+from optgen.checking.configurations import accepted_shapes
+from optgen.checking.judging import Finding, Judge, Outcome
+from optgen.checking.recording import SHARED, Call, Key, Recording, Snapshot
+from optgen.checking.signs import Factors, singular_vectors
 from optgen.language.declarations import Definition
+from optgen.language.program import Program
+from optgen.language.reader import read_spec
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-STEPS = 7
-_NOISE_MARGIN = 8
-
-Snapshot = dict[tuple[int, str], Tensor]
+Make = Callable[[list[Any]], Any]
+"""Gives an optimizer for parameters, or for groups of them."""
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """Relative to a tensor's largest value. 16-bit ones may round the other way too."""
-    return 1e-11 if dtype is torch.float64 else 1e-5
-
-
-@dataclass(frozen=True, order=True)
-class Finding:
-    """The worst difference. `excess` is above 1 where it is more than rounding explains."""
-
-    excess: float = 0.0
-    error: float = 0.0
-    place: str = ""
-
-    @property
-    def agrees(self) -> bool:
-        return self.excess <= 1
+class Failure(Exception):
+    """An optimizer has raised, or has broken a rule that needs no tolerance."""
 
 
 @contextmanager
@@ -53,195 +48,162 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _params(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+class _Stepper:
+    def __init__(
+        self,
+        recording: Recording,
+        make: Make,
+        device: str,
+        mode: AbstractContextManager[Any],
+    ) -> None:
+        self.recording, self.mode = recording, mode
+        start = recording.calls[0].before
+        self.params = [
+            start[index, ""].to(device, recording.dtype, copy=True).requires_grad_()
+            for index in range(len(recording.params))
+        ]
+        with mode:
+            self.optimizer = make(recording.case.grouped(list(self.params)))
+        self.groups = getattr(self.optimizer, "param_groups", [])
 
-
-def _tensors(optimizer: torch.optim.Optimizer) -> Snapshot:
-    found = {}
-    for index, p in enumerate(_params(optimizer)):
-        found[index, "the parameter"] = p
-        entry = optimizer.state.get(p, {})
-        found |= {
-            (index, f"state {key!r}"): x for key, x in entry.items() if key != "step"
-        }
-    shared = (
-        optimizer.shared
-        if isinstance(optimizer, Reference)
-        else optimizer.param_groups[-1]
-    )
-    for key, value in shared.items():
-        if isinstance(value, float | int | Tensor):
-            found[0, f"the shared {key!r}"] = torch.as_tensor(
-                value, dtype=torch.float64
-            ).clone()
-    return found
-
-
-def _outcome(reference: Reference, jitter: float) -> Snapshot:
-    """The reference's tensors after a step. With `jitter`, the step is taken back."""
-    params = _params(reference)
-    before = [
-        (
-            p.clone(),
-            {k: x.clone() if k != "step" else x for k, x in reference.state[p].items()},
+    def _held(self, key: Key) -> Any:
+        index, name = key
+        if index == SHARED:
+            return self.groups[-1].get(name) if self.groups else None
+        states = getattr(self.optimizer, "state", {})
+        return (
+            states.get(self.params[index], {}).get(name) if name else self.params[index]
         )
-        for p in params
-    ]
-    shared, reference.jitter = dict(reference.shared), jitter
-    reference.step()
-    after = {key: x.clone() for key, x in _tensors(reference).items()}
-    if jitter:
-        reference.shared = shared
-        for p, (values, entry) in zip(params, before, strict=True):
-            p.copy_(values)
-            reference.state[p] = entry
-    return after
+
+    @torch.no_grad()
+    def _prepare(self, call: Call) -> None:
+        for key, value in call.before.items():
+            if (
+                key[1]
+                and not self.recording.lockstep
+                or (held := self._held(key)) is None
+            ):
+                continue
+            if key[1] == "step":
+                self.optimizer.state[self.params[key[0]]]["step"] += call.jump
+            elif isinstance(held, Tensor):
+                held.copy_(value.reshape(held.shape))
+            else:
+                for group in self.groups:
+                    group[key[1]] = (
+                        type(held)(value) if type(held) is bool else float(value)
+                    )
+
+    def run(self, call: Call) -> Outcome:
+        case = self.recording.case
+        if (
+            call is not self.recording.calls[0]
+        ):  # First values are the optimizer's to get right.
+            self._prepare(call)
+        case.schedule(self.groups, self.recording.lr, call.index)
+        if not call.method:
+            give_gradients(self.params, call.grads, case.data.sparse)
+        watch: AbstractContextManager[list[Factors]] = (
+            singular_vectors() if self.recording.has_svd else nullcontext([])
+        )
+        with self.mode, watch as factors:
+            getattr(self.optimizer, call.method or "step")()
+        tensors = {
+            key: torch.as_tensor(held).detach().to("cpu", torch.float64, copy=True)
+            for key in call.after
+            if isinstance(held := self._held(key), Tensor | float | int)
+        }
+        if self.recording.lockstep:
+            self._check_rules(call, tensors)
+        return Outcome(tensors, factors)
+
+    def _check_rules(self, call: Call, tensors: Snapshot) -> None:
+        for p, grad in zip(self.params, call.grads, strict=False):
+            if grad is not None and not torch.equal(p.grad.to_dense(), grad.to(p)):
+                raise Failure(
+                    f"it changes the gradient of shape {tuple(p.shape)} {call}"
+                )
+        keys = {state.key for state in self.recording.reference.states}
+        for index, p in enumerate(self.params):
+            held = keys.intersection(self.optimizer.state.get(p, ()))
+            spare = [key for key in held if (index, key) not in call.after]
+            if spare and (index, "step") in call.after:
+                raise Failure(
+                    f"it keeps a state {spare[0]!r} that is not called for, {call}"
+                )
+        for key, count in tensors.items():
+            if key[1] == "step" and count != call.after[key]:
+                raise Failure(
+                    f"a step count is {count:g}, not {call.after[key]:g}, {call}"
+                )
 
 
-def _compare(
-    actual: Tensor,
-    expected: Tensor,
-    noisy: list[Tensor],
-    scale: float,
-    dtype: torch.dtype,
-) -> tuple[float, float]:
-    stored = actual.dtype
-    if actual.numel() != expected.numel():
-        return math.inf, math.inf
-    got, rounded = (
-        actual.detach().cpu().double().reshape(expected.shape),
-        expected.to(stored).double(),
-    )
-    steady = torch.stack(
-        [x.to(stored).isfinite() == rounded.isfinite() for x in [expected, *noisy]]
-    ).all(0)
-    same = (got == rounded) | got.isnan() & rounded.isnan()
-    difference = torch.where(
-        same | ~steady, 0.0, (got - expected).abs().nan_to_num(math.inf)
-    )
-    spread = max(
-        (float((x - expected).nan_to_num(0, 0, 0).abs().max()) for x in noisy),
-        default=0.0,
-    )
-    precision = torch.finfo(stored)
-    last_place = (
-        precision.eps * expected.nan_to_num(0, 0, 0).abs()
-        + precision.smallest_normal * precision.eps
-    )
-    allowed = tolerance(dtype) * scale + _NOISE_MARGIN * spread + last_place
-    return float((difference / allowed).max()), float(difference.max()) / (scale or 1.0)
+def outcomes(
+    recording: Recording,
+    make: Make,
+    device: str = "cpu",
+    mode: AbstractContextManager[Any] | None = None,
+) -> Iterator[Outcome]:
+    """What each call gives. `mode` is around all of the optimizer's own code."""
+    when = "in its constructor"
+    try:
+        with _default_dtype(recording.dtype):
+            stepper = _Stepper(recording, make, device, mode or nullcontext())
+        for call in recording.calls:
+            when = str(call)
+            with _default_dtype(recording.dtype):
+                outcome = stepper.run(call)
+            yield outcome
+    except Failure:
+        raise
+    except Exception as error:
+        raise Failure(f"it raises {type(error).__name__} {when}: {error}") from error
+
+
+def hold(
+    judge: Judge,
+    make: Make,
+    finding: Finding,
+    device: str = "cpu",
+    mode: AbstractContextManager[Any] | None = None,
+    precision: torch.dtype | None = None,
+) -> None:
+    """Adds one case to `finding`, unless that has a fault already."""
+    if finding.agrees:
+        try:
+            judge.judge(
+                outcomes(judge.recording, make, device, mode), finding, precision
+            )
+        except Failure as failure:
+            finding.fail(f"{failure}, with {judge.recording.case.description}")
 
 
 def disagreement(
-    spec: Definition,
+    spec: Definition | Program,
     cls: type,
     settings: Settings,
     variants: Mapping[str, Settings],
     dtype: torch.dtype = torch.float64,
     device: str = "cpu",
-    shapes: Sequence[tuple[int, ...]] = SHAPES,
+    shapes: Sequence[Shape] = SHAPES,
     steps: int = STEPS,
 ) -> dict[str, Finding]:
-    """For each variant, which adds constructor keywords to `settings`, its worst finding.
-
-    There are two groups, a learning-rate schedule, and a gradient that goes missing.
-    """
-    random = torch.Generator().manual_seed(0)
-    shapes = accepted_shapes(cls, settings, shapes)
-
-    def draw() -> list[Tensor]:
-        return [
-            torch.randn(shape, generator=random, dtype=torch.float64).to(dtype)
-            for shape in shapes
-        ]
-
-    def grouped(tensors: list[Tensor]) -> list[dict[str, Any]]:
-        return [{"params": part} for part in (tensors[:-2], tensors[-2:]) if part]
-
-    with _default_dtype(dtype):
-        start = draw()
-        reference = Reference(
-            spec, grouped([x.to(torch.float64, copy=True) for x in start]), **settings
+    """One case, for each variant, which adds constructor keywords to `settings`."""
+    program = read_spec(spec)
+    opening = [method.name for method in program.methods if method.name == "train"]
+    case = Case(
+        settings,
+        accepted_shapes(cls, settings, shapes),
+        [*opening, *range(1, steps + 1)],
+        Data(sparse=program.conventions.sparse == "only"),
+    )
+    judge = Judge(Recording(program, case, dtype))
+    findings = {name: Finding() for name in variants}
+    for name, keywords in variants.items():
+        hold(
+            judge,
+            functools.partial(cls, **settings, **keywords),
+            findings[name],
+            device,
         )
-        reference.nominal_dtype = dtype
-        ours = {
-            name: cls(
-                grouped([x.to(device, copy=True) for x in start]), **settings, **more
-            )
-            for name, more in variants.items()
-        }
-        findings = dict.fromkeys(variants, Finding())
-        if any(method.name == "train" for method in reference.program.methods):
-            reference.call("train")
-            for optimizer in ours.values():
-                optimizer.train()
-        for step in range(1, steps + 1):
-            _give_gradients(draw(), step, reference, list(ours.values()))
-            for name, finding in _step(reference, ours, dtype, step).items():
-                findings[name] = max(findings[name], finding)
-    return findings
-
-
-def _give_gradients(
-    grads: list[Tensor], step: int, reference: Reference, ours: list[Any]
-) -> None:
-    sparse = reference.program.conventions.sparse == "only"
-    for optimizer in (reference, *ours):
-        for index, (p, grad) in enumerate(zip(_params(optimizer), grads, strict=True)):
-            missing = (step, index) == (2, 1) or sparse and not p.ndim
-            dense = grad.to(p, copy=True)
-            p.grad = (
-                None
-                if missing
-                else (
-                    dense.to_sparse()
-                    if sparse and optimizer is not reference
-                    else dense
-                )
-            )
-        for group in optimizer.param_groups:
-            if isinstance(group.get("lr"), float):
-                group["lr"] *= 0.9
-
-
-def _step(
-    reference: Reference, ours: dict[str, Any], dtype: torch.dtype, step: int
-) -> dict[str, Finding]:
-    eps = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).eps
-    before = {key: x.clone() for key, x in _tensors(reference).items()}
-    noisy = []
-    # One draw comes with both signs, as a `Max` may hide noise in one direction.
-    for draw, sign in ((0, 1), (0, -1), (1, 1)):
-        reference.noise.manual_seed(2 * step + draw)
-        noisy.append(_outcome(reference, sign * 2 * eps))
-    expected = _outcome(reference, 0.0)
-    findings, kept = dict.fromkeys(ours, Finding()), _tensors(reference)
-    for name, optimizer in ours.items():
-        optimizer.step()
-        actual = _tensors(optimizer)
-        for key, value in expected.items():
-            place = f"{key[1]} of shape {tuple(expected[key[0], 'the parameter'].shape)} at step {step}"
-            if key not in actual:
-                findings[name] = Finding(math.inf, math.inf, f"{place} is missing")
-                continue
-            scale = max(
-                float(x.nan_to_num(0, 0, 0).abs().max())
-                for x in (value, before.get(key, value))
-            )
-            errors = _compare(
-                actual[key], value, [run[key] for run in noisy], scale, dtype
-            )
-            findings[name] = max(findings[name], Finding(*errors, place))
-            rounded = value.to(actual[key].dtype)
-            kept[key].copy_(rounded)
-            if rounded.numel() == actual[key].numel():
-                actual[key].copy_(rounded.reshape(actual[key].shape))
-        for group in optimizer.param_groups:
-            group.update(
-                {
-                    key: x if isinstance(x, bool) else float(x)
-                    for key, x in reference.shared.items()
-                }
-            )
     return findings

@@ -1,11 +1,12 @@
 """Looks for a NaN or an infinity that a spec makes of ordinary input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from optgen.checking.configurations import Settings, accepted_shapes
+from optgen.checking.cases import SHAPES, Settings, Shape, described
+from optgen.checking.configurations import accepted_shapes
 
 _CASES = {
     "ordinary input": (1, 1, 1),
@@ -18,46 +19,58 @@ _CASES = {
 """Factors for the weights, the gradient and the learning rate."""
 
 
-def hazards(cls: type, configurations: list[Settings]) -> Iterator[str]:
-    """One line for each equation at which a stored value stops being finite."""
+def hazards(
+    cls: type,
+    configurations: list[Settings],
+    shapes: Sequence[Shape] = SHAPES,
+    opening: Sequence[str] = ("train",),
+) -> Iterator[str]:
+    """One line for each equation at which a stored value stops being finite.
+
+    `opening` are the methods to call first, where the class has them.
+    """
     seen = set()
     for settings in configurations:
-        for case, factors in _CASES.items():
-            for shape in accepted_shapes(cls, settings)[:2]:
-                equation = _first_nonfinite(cls, settings, shape, *factors)
+        for shape in accepted_shapes(cls, settings, shapes)[:2]:
+            for case, factors in _CASES.items():
+                equation = _first_nonfinite(cls, settings, shape, opening, *factors)
                 if equation and equation not in seen:
                     seen.add(equation)
-                    changed = ", ".join(
-                        f"{key}={value!r}" for key, value in settings.items()
-                    )
-                    yield f"{case} gives NaN or infinity in `{equation}`" + f" (with {changed})" * bool(
-                        changed
-                    )
+                    changed = f" (with {described(settings)})" if settings else ""
+                    yield f"{case} gives NaN or infinity in `{equation}`{changed}"
 
 
 def _first_nonfinite(
     cls: type,
     settings: Settings,
-    shape: tuple[int, ...],
+    shape: Shape,
+    opening: Sequence[str],
     weights: int,
     slope: int,
     rate: int,
 ) -> str | None:
-    random = torch.Generator().manual_seed(0)
-    p = weights * torch.randn(shape, generator=random)
-    optimizer: Any = cls([p], **settings, implementation="single")
-    if "lr" in optimizer.defaults and not rate:
-        optimizer.param_groups[0]["lr"] = 0.0
-    getattr(optimizer, "train", bool)()
-    for _ in range(3):
-        p.grad = slope * torch.randn(shape, generator=random)
-        if optimizer.rule.sparse == "only":
-            p.grad = (p.grad + 1).to_sparse() * slope
-        equation: str | None = optimizer.inspect(p).first_nonfinite
-        optimizer.step()
-        if not all(
-            torch.as_tensor(x).isfinite().all()
-            for x in (p, *optimizer.state[p].values())
-        ):
-            return equation or "a state's first value"
-    return None
+    def stepping() -> Iterator[tuple[Any, torch.Tensor]]:
+        """Stops before each step."""
+        random = torch.Generator().manual_seed(0)
+        p = weights * torch.randn(shape, generator=random)
+        optimizer: Any = cls([p], **settings, implementation="single")
+        if "lr" in optimizer.defaults and not rate:
+            optimizer.param_groups[0]["lr"] = 0.0
+        for name in opening:
+            getattr(optimizer, name, bool)()
+        while True:
+            p.grad = slope * torch.randn(shape, generator=random)
+            if optimizer.rule.sparse == "only":
+                p.grad = (p.grad + 1).to_sparse() * slope
+            yield optimizer, p
+            optimizer.step()
+
+    for _, (optimizer, p) in zip(range(4), stepping(), strict=False):
+        stored = (p, *optimizer.state.get(p, {}).values())
+    if all(torch.as_tensor(x).isfinite().all() for x in stored):
+        return None
+    found = (
+        o.inspect(p).first_nonfinite
+        for _, (o, p) in zip(range(3), stepping(), strict=False)
+    )
+    return next(filter(None, found), "a state's first value")

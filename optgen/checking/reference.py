@@ -1,75 +1,134 @@
 """The reference interpreter: a spec's SymPy equations, evaluated directly in float64.
 
-It shares the reader with the compiler, and nothing after it: no IR, no rewrite, no
-table of operations and no runtime. It is meant to be obvious, not fast.
+It shares the reader with the compiler, and nothing else: no IR, no rewrite, no table of
+operations and no runtime. It is meant to be obvious, not fast.
 """
 
+import contextlib
 import math
 from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
-from sympy import Expr
 from torch import Tensor
 
 from optgen.checking import reference_math
-from optgen.checking.reference_scan import FULL, Extents, states_called_for
+from optgen.checking.reference_math import fitted, truth
+from optgen.checking.reference_scan import Scan
+from optgen.checking.reference_terms import SPARSE, Site, Term, Terms, term
 from optgen.language.declarations import Definition, State
-from optgen.language.expressions import python_value, split
-from optgen.language.printing import REDUCTIONS
+from optgen.language.printing import REDUCTIONS, statement_text
 from optgen.language.program import (
     REQUIRED,
     Block,
+    Check,
     Choice,
     Equation,
+    Program,
     Repeat,
+    Statement,
     Stored,
-    walk,
 )
 from optgen.language.reader import read_spec
 
-Site = tuple[float, ...]
-Waiting = Generator[tuple[Site, str, str, Tensor], Tensor, Any]
+
+class _Total(Exception):
+    """Stops an expression at a reduction over parameters, until all have got there."""
+
+    def __init__(self, reduction: Term, share: Tensor) -> None:
+        self.reduction, self.share = reduction, share
+        self.order = (*reduction.site, math.inf)  # After those inside it.
 
 
-class Reference(torch.optim.Optimizer):
-    """An optimizer for dense float64 parameters that interprets `spec`.
+Waiting = Generator[_Total, Tensor, Any]
+
+
+class Misfit(ValueError):
+    """An equation that has no value, as the shapes of its operands do not fit."""
+
+    def __init__(self, statement: Statement, p: Tensor, step: int, why: str) -> None:
+        super().__init__(
+            f"shapes do not fit in `{statement_text(statement)}` on line "
+            f"{statement.position.line}, for a parameter of shape {tuple(p.shape)} at "
+            f"step {step}: {why}"
+        )
+        self.shape = tuple(p.shape)
+
+
+class Probe:
+    """Sees what the interpreter computes, and may disturb it. This one does neither."""
+
+    def statement(self, p: Tensor, site: Site) -> None:
+        """Called as a statement starts."""
+
+    def operands(self, p: Tensor, site: Site, op: str, values: list[Any]) -> list[Any]:
+        """Called before each operation. An `if` is the operation "if", on its test."""
+        return values
+
+    def result(self, op: str, value: Any) -> Any:
+        return value
+
+
+class Reference:
+    """An optimizer for float64 parameters that interprets `spec`.
 
     Attributes:
-        nominal_dtype: The dtype that `machine_eps` reports, if not the parameter's.
-        jitter: Relative noise for each equation's result, to learn how far rounding
-            errors of that size can move the outcome.
+        nominal_dtype: The dtype that the parameters stand for. `machine_eps` reports it,
+            and a state's first value is rounded to it.
     """
 
     def __init__(
-        self, spec: Definition, params: Iterable[Any], **hyperparameters: Any
+        self, spec: Definition | Program, params: Iterable[Any], **hyperparameters: Any
     ) -> None:
         self.program = program = read_spec(spec)
-        defaults = {h.name: h.default for h in program.hyperparameters} | {
-            "maximize": False
-        }
+        defaults = {h.name: h.default for h in program.hyperparameters}
+        defaults["maximize"] = False
         if unknown := set(hyperparameters) - set(defaults):
             raise TypeError(f"{program.name} has no hyperparameter {sorted(unknown)}")
         defaults |= hyperparameters
         if missing := [name for name, value in defaults.items() if value is REQUIRED]:
             raise TypeError(f"{program.name} needs {missing}")
-        super().__init__(params, defaults)
-        self.nominal_dtype: torch.dtype | None = None
-        self.jitter = 0.0
-        self.noise = torch.Generator().manual_seed(0)
-        self.extents = Extents(program)
-        self.order = {
-            id(statement): index for index, statement in enumerate(walk(program.body))
+        given = list(params)
+        groups = given if isinstance(given[0], dict) else [{"params": given}]
+        self.param_groups: list[dict[str, Any]] = [defaults | g for g in groups]
+        self.state: dict[Tensor, dict[str, Any]] = {
+            p: {} for group in self.param_groups for p in group["params"]
         }
-        self.shared: dict[str, Any] = {}
-        for state in program.stored:
-            if not isinstance(state.declared, State):
-                self.shared[state.key] = _Run(self, defaults, torch.zeros(())).constant(
-                    state.init
-                )
+        self.nominal_dtype: torch.dtype | None = None
+        self.probe = Probe()
+        self.terms = Terms.of(program)
+        self.states = [s for s in program.stored if isinstance(s.declared, State)]
+        start = _Run(self, defaults, torch.zeros(()))
+        self.shared: dict[str, Any] = {
+            s.key: start.constant(term(s.init))
+            for s in program.stored
+            if s not in self.states
+        }
+
+    def stored_dtype(self, state: Stored) -> torch.dtype:
+        """The dtype in which an optimizer of `nominal_dtype` keeps `state`."""
+        declared, dtype = state.declared, self.nominal_dtype or torch.float64
+        if not isinstance(declared, State) or declared.dtype == "float64":
+            return torch.float64
+        if declared.dtype or declared.shape == "scalar":
+            return torch.promote_types(dtype, torch.float32)
+        return dtype
+
+    def failed_assert(
+        self, shape: tuple[int, ...], sparse: bool = False
+    ) -> Check | None:
+        """The first assert that would stop a step. `step` itself makes none."""
+        group = self.param_groups[0]
+        run = _Run(self, group, torch.zeros((), dtype=torch.float64).expand(shape))
+        known = {
+            hyper.name: group[hyper.name] for hyper in self.program.hyperparameters
+        }
+        known |= {s.name: self.shared[s.key] for s in self.program.stored if s.is_mode}
+        scan = Scan(self.program, run.constant, known | {SPARSE: sparse}, asserts=True)
+        return next(iter(scan.failed), None)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self) -> None:
         shared = dict(self.shared)
         running: list[Any] = [
             (index, self._step(p, group, shared), None)
@@ -77,26 +136,24 @@ class Reference(torch.optim.Optimizer):
             for p in group["params"]
             if p.grad is not None
         ]
-        waiting: list[Any] = []
+        waiting: list[tuple[int, Waiting, _Total]] = []
         while running:
             for index, task, answer in running:
-                try:
-                    waiting.append((index, task, *task.send(answer)))
-                except StopIteration:
-                    pass
-            site = min((entry[2] for entry in waiting), default=None)
-            here = [entry for entry in waiting if entry[2] == site]
-            waiting = [entry for entry in waiting if entry[2] != site]
+                with contextlib.suppress(StopIteration):
+                    waiting.append((index, task, task.send(answer)))
+            first = min((total.order for _, _, total in waiting), default=None)
+            here = [entry for entry in waiting if entry[2].order == first]
+            waiting = [entry for entry in waiting if entry[2].order != first]
             running = []
-            for index, task, _, op, scope, _ in here:
-                parts = [
-                    e[5].flatten()
-                    for e in here
-                    if scope == "optimizer" or e[0] == index
+            for index, task, total in here:
+                op, (_, scope) = total.reduction.op, total.reduction.value
+                shares = [
+                    other.share.flatten()
+                    for group, _, other in here
+                    if scope == "optimizer" or group == index
                 ]
-                running.append(
-                    (index, task, reference_math.reduce(op, torch.cat(parts), None, 1))
-                )
+                answer = reference_math.reduce(op, torch.cat(shares), None, 1)
+                running.append((index, task, answer))
 
     def _step(
         self, p: Tensor, group: dict[str, Any], shared: dict[str, Any]
@@ -104,23 +161,27 @@ class Reference(torch.optim.Optimizer):
         program, entry = self.program, self.state[p]
         assert p.grad is not None
         run = _Run(self, group, p, shared)
-        run.values[program.grad] = -p.grad if group["maximize"] else p.grad.clone()
-        needed = states_called_for(program, run.constant, run.values)
+        grad = p.grad.to_dense()
+        run.values[program.grad] = -grad if group["maximize"] else grad
+        known = {hyper.name: group[hyper.name] for hyper in program.hyperparameters}
+        touched = Scan(program, run.constant, known).touched
+        needed = [state for state in self.states if state.name in touched]
         for state in needed:
             if state.key not in entry:
                 entry[state.key] = run.allocated(state)
                 run.new.add(state.name)
-            run.values[state.name] = entry[state.key].clone()
-        entry["step"] = entry.get("step", 0) + 1
-        run.values[program.step] = entry["step"]
+        kept = self._kept(p, needed)
+        run.load(kept)
+        run.values[program.step] = run.step = entry["step"] = entry.get("step", 0) + 1
         yield from run.block(program.body)
-        self._keep(run, needed)
+        self._store(run, kept)
 
-    def _keep(self, run: "_Run", states: list[Stored]) -> None:
-        run.p.copy_(reference_math.fitted(run.values[self.program.param], run.p.shape))
-        for state in states:
-            kept = self.state[run.p][state.key]
-            kept.copy_(reference_math.fitted(run.values[state.name], kept.shape))
+    def _kept(self, p: Tensor, states: list[Stored]) -> dict[str, Tensor]:
+        return {self.program.param: p} | {s.name: self.state[p][s.key] for s in states}
+
+    def _store(self, run: "_Run", kept: dict[str, Tensor]) -> None:
+        for name, tensor in kept.items():
+            tensor.copy_(fitted(run.values[name], tensor.shape))
         for state in self.program.stored:
             if not isinstance(state.declared, State):
                 self.shared[state.key] = run.values[state.name]
@@ -128,28 +189,18 @@ class Reference(torch.optim.Optimizer):
     @torch.no_grad()
     def call(self, name: str) -> None:
         """Runs the spec's method `name`."""
-        body = next(
-            method.body for method in self.program.methods if method.name == name
-        )
+        body = next(m.body for m in self.program.methods if m.name == name)
         shared = dict(self.shared)
         for group in self.param_groups:
             for p in group["params"]:
                 run, entry = _Run(self, group, p, shared), self.state[p]
-                states = [
-                    s
-                    for s in self.program.stored
-                    if s.key in entry and isinstance(s.declared, State)
-                ]
                 # Without states only the modes change, so the tensors are stand-ins.
-                run.p = p if entry else p.clone()
-                run.values |= {
-                    s.name: p.clone()
-                    for s in self.program.stored
-                    if isinstance(s.declared, State)
-                }
-                run.values |= {state.name: entry[state.key].clone() for state in states}
+                run.values |= {state.name: p.clone() for state in self.states}
+                present = [state for state in self.states if state.key in entry]
+                kept = self._kept(p, present) if entry else {}
+                run.load(kept)
                 list(run.block(body))
-                self._keep(run, states)
+                self._store(run, kept)
 
 
 class _Run:
@@ -162,92 +213,96 @@ class _Run:
         p: Tensor,
         shared: dict[str, Any] | None = None,
     ) -> None:
-        self.owner, self.p = owner, p
+        self.owner, self.p, self.probe = owner, p, owner.probe
         program = owner.program
-        self.values = {h.name: group[h.name] for h in program.hyperparameters} | {
-            program.param: p.clone()
-        }
-        self.values |= {
-            s.name: shared[s.key]
-            for s in program.stored
-            if shared and not isinstance(s.declared, State)
-        }
+        self.values = {h.name: group[h.name] for h in program.hyperparameters}
+        self.values[program.param] = p
+        self.values[SPARSE] = p.grad is not None and p.grad.is_sparse
+        for state in program.stored if shared else ():
+            if not isinstance(state.declared, State):
+                self.values[state.name] = shared and shared[state.key]
+        self.stored: dict[str, torch.Size] = {}
         self.new: set[str] = set()
         self.statement: Any = None
+        self.step = 0
+        self.totals: dict[Site, Tensor] = {}
 
-    def constant(self, expr: Expr, values: dict[str, Any] | None = None) -> Any:
-        """An expression that has no reduction over parameters."""
-        own, self.values = self.values, self.values if values is None else values
+    def load(self, kept: dict[str, Tensor]) -> None:
+        self.values |= {name: tensor.clone() for name, tensor in kept.items()}
+        self.stored = {name: tensor.shape for name, tensor in kept.items()}
+
+    def constant(self, expr: Term, values: dict[str, Any] | None = None) -> Any:
+        """An expression that has no reduction over parameters, unseen by the probe."""
+        own, probe = self.values, self.probe
+        self.values, self.probe = own if values is None else values, Probe()
         try:
-            next(self.value(expr, ()))
-        except StopIteration as stop:
-            return stop.value
+            return self.value(expr)
         finally:
-            self.values = own
+            self.values, self.probe = own, probe
 
     def allocated(self, state: Stored) -> Tensor:
+        self.statement = Equation(state.name, state.init, state.position)
         shape = list(self.p.shape)
         kind = getattr(state.declared, "shape", None)
         if state.sizes is not None:
-            shape = [int(size) for size in self.constant(state.sizes)]
+            shape = self.constant(term(state.sizes))
         elif kind == "scalar":
             shape = []
         elif kind is not None and len(shape) >= (back := 1 if kind == "row" else 2):
             shape[-back] = 1
-        return reference_math.fitted(
-            self.constant(state.init), torch.Size(shape)
-        ).clone()
+        start = self._fitted(self.constant(term(state.init)), shape)
+        return start.to(self.owner.stored_dtype(state)).to(torch.float64, copy=True)
+
+    def _fitted(self, value: Any, shape: Any) -> Tensor:
+        try:
+            return fitted(value, torch.Size(map(int, shape)))
+        except (RuntimeError, ValueError):
+            why = f"{_described(value)} does not broadcast to {tuple(shape)}"
+            raise Misfit(self.statement, self.p, self.step, why) from None
 
     def block(self, block: Block) -> Waiting:
         for statement in block:
-            self.statement = statement
-            site = (self.owner.order.get(id(statement), 0),)
+            self.statement, expr = statement, self.owner.terms[statement]
+            if isinstance(statement, Check):
+                continue
+            self.probe.statement(self.p, expr.site)
+            value = yield from self._with_totals(expr)
             if isinstance(statement, Equation):
-                value = yield from self.value(statement.value, site)
-                self._assign(statement, value)
+                self._assign(statement.target, value)
             elif isinstance(statement, Choice):
-                test = reference_math.truth(
-                    (yield from self.value(statement.test, site))
-                )
-                yield from self._choose(test, statement)
-            elif isinstance(statement, Repeat):
-                for index in range(int((yield from self.value(statement.count, site)))):
-                    self.values[statement.index] = index
-                    yield from self.block(statement.body)
+                self.probe.operands(self.p, expr.site, "if", [truth(value)])
+                yield from self._choose(truth(value), statement)
+            else:
+                yield from self._repeat(statement, int(value))
 
-    def _jittered(self, value: Any) -> Any:
-        owner = self.owner
-        if not (
-            owner.jitter
-            and isinstance(value, Tensor)
-            and value.ndim
-            and value.is_floating_point()
-        ):
-            return value
-        size = (
-            owner.jitter
-            if value.dtype is torch.float64
-            else math.copysign(torch.finfo(value.dtype).eps / 2, owner.jitter)
-        )
-        noise = torch.randn(value.shape, generator=owner.noise, dtype=torch.float64)
-        return (value * (1 + size * noise)).to(value.dtype)
+    def _with_totals(self, expr: Term) -> Waiting:
+        """The expression starts again each time that it has got a total."""
+        while True:
+            try:
+                return self.value(expr)
+            except _Total as stop:
+                total = stop
+            self.totals[total.reduction.site] = yield total
 
-    def _assign(self, equation: Equation, value: Any) -> None:
-        owner, name = self.owner, equation.target
-        if equation.value.args:
-            value = self._jittered(value)
-        stored = [
-            owner.program.param,
-            *(s.name for s in owner.program.stored if isinstance(s.declared, State)),
-        ]
-        self.values[name] = (
-            reference_math.fitted(value, self.values[name].shape)
-            if name in stored
-            else value
-        )
+    def _assign(self, name: str, value: Any) -> None:
+        """The parameter and the states keep their shapes: a smaller value fills them."""
+        if name in self.stored:
+            whole = self._fitted(value, self.stored[name])
+            state = next((s for s in self.owner.states if s.name == name), None)
+            has_own_shape = state and getattr(state.declared, "shape", None)
+            is_tensor = isinstance(value, Tensor) and value.ndim
+            value = value if has_own_shape and is_tensor else whole
+        self.values[name] = value
 
-    def _choose(self, test: Tensor, choice: Choice) -> Waiting:
-        if test.ndim == 0:
+    def _repeat(self, repeat: Repeat, count: int) -> Waiting:
+        shadowed = self.values.get(repeat.index)
+        for index in range(count):
+            self.values[repeat.index] = index
+            yield from self.block(repeat.body)
+        self.values[repeat.index] = shadowed
+
+    def _choose(self, test: Any, choice: Choice) -> Waiting:
+        if isinstance(test, bool):
             yield from self.block(choice.then if test else choice.otherwise)
             return
         before, arms = self.values, []
@@ -257,50 +312,54 @@ class _Run:
             arms.append(self.values)
         for name, other in arms[1].items():
             if arms[0].get(name, other) is not other:
-                self.values[name] = reference_math.apply(
-                    "where", [test, arms[0][name], other]
-                )
+                self.values[name] = self._apply("where", [test, arms[0][name], other])
 
-    def value(self, expr: Expr, site: Site) -> Waiting:
-        op, args = split(expr)
+    def value(self, expr: Term) -> Any:
+        op, args, value, site, _, _ = expr
         if op == "symbol":
-            return self.values[args[0]]
-        if op in ("number", "text", "none", "true", "false"):
-            return args[0] if op == "number" else python_value(expr)
+            return self.values[value]
+        if op == "constant":
+            return value
+        if op == "is_sparse":
+            return self.values[SPARSE]
         if op == "first":
-            return args[0].name in self.new
+            return value in self.new
         if op in reference_math.FACTS:
-            return reference_math.FACTS[op](
-                self.p, self.owner.nominal_dtype or self.p.dtype
-            )
-        first = (yield from self.value(args[0], (*site, 0))) if args else None
-        if op == "where" and (test := reference_math.truth(first)).ndim == 0:
-            arm = 1 if test else 2
-            return (yield from self.value(args[arm], (*site, arm)))
-        if op in REDUCTIONS:
-            if self.owner.extents.of(args[0], self.statement) == FULL:
-                first = reference_math.fitted(first, self.p.shape)
-            if op in (
-                "sum",
-                "mean",
-            ):  # Where terms cancel, their rounding is what is left.
-                first = self._jittered(first)
-            dim, scope = map(python_value, args[1:])
-            if scope is None:
-                return reference_math.reduce(op, first, dim, self.p.ndim)
-            return (yield (*site, torch.inf), op, scope, reference_math.number(first))
-        operands = [first] * bool(args)
-        for index, arg in enumerate(args[1:], 1):
-            operands.append((yield from self.value(arg, (*site, index))))
-        if (
-            op in reference_math.MATRIX
-            and op != "eye"
-            and self.owner.extents.of(args[0], self.statement) == FULL
-        ):
-            operands[0] = reference_math.fitted(first, self.p.shape)
-        if op in ("eigh", "qr", "svd") and self.owner.jitter:
-            # A solver's error is relative to the whole matrix, not to each element.
-            x = reference_math.number(operands[0]).double()
-            largest = x.abs().amax().expand(x.shape)
-            operands[0] = x + (self._jittered(largest) - largest)
-        return reference_math.apply(op, operands)
+            dtype = self.owner.nominal_dtype or self.p.dtype
+            return reference_math.FACTS[op](self.p, dtype)
+        if op == "where":
+            test = truth(self.value(args[0]))
+            self.probe.operands(self.p, site, op, [test])
+            if isinstance(test, bool):
+                return self.value(args[1 if test else 2])
+            return self._apply(op, [test, *map(self.value, args[1:])])
+        operands = self.probe.operands(self.p, site, op, list(map(self.value, args)))
+        if op not in REDUCTIONS:
+            return self.probe.result(op, self._apply(op, operands))
+        dim, scope = value
+        if scope is None:
+            result = reference_math.reduce(op, operands[0], dim, self.p.ndim)
+            return self.probe.result(op, result)
+        if site not in self.totals:
+            raise _Total(expr, reference_math.number(operands[0]))
+        return self.probe.result(op, self.totals[site])
+
+    def _apply(self, op: str, operands: list[Any]) -> Any:
+        if op in reference_math.MATRIX and op != "eye":
+            # An arm may give a number in place of a tensor like the parameter.
+            for index in range(2 if op in ("matmul", "take") else 1):
+                operands[index] = reference_math.number(operands[index])
+                if not operands[index].ndim and op != "cast":
+                    operands[index] = operands[index].expand(self.p.shape)
+        try:
+            return reference_math.apply(op, operands)
+        except (RuntimeError, ValueError, IndexError):
+            shapes = " and ".join(map(_described, operands))
+            why = f"`{op}` has no value for {shapes}"
+            raise Misfit(self.statement, self.p, self.step, why) from None
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"the sizes ({', '.join(f'{size:g}' for size in value)})"
+    return str(tuple(value.shape) if isinstance(value, Tensor) else value)

@@ -1,29 +1,27 @@
-"""`optgen verify`: every implementation, dtype and device, over a list of settings."""
+"""`optgen verify`: a spec's own implementations, in each dtype and on each device."""
 
-import dataclasses
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from optgen.checking.agreement import DTYPES, Finding, disagreement
-from optgen.checking.configurations import Settings, accepted_shapes
+from optgen import compiler
+from optgen.checking.agreement import DTYPES, hold
+from optgen.checking.cases import Case, Settings
+from optgen.checking.casts import narrowing, without_casts
+from optgen.checking.hazards import hazards
+from optgen.checking.judging import Finding, Judge
+from optgen.checking.recording import Recording, arithmetic_dtype
+from optgen.checking.report import Report, Row, dtype_name
+from optgen.checking.search import Request, Search
 from optgen.errors import SpecError
 from optgen.ir.algorithm import Algorithm
-from optgen.language.declarations import Definition
+from optgen.language.program import Program
 
-
-@dataclasses.dataclass
-class Row:
-    device: str
-    implementation: str
-    obstacle: str | None
-    findings: dict[torch.dtype, Finding] = dataclasses.field(default_factory=dict)
-
-    @property
-    def agrees(self) -> bool:
-        return all(finding.agrees for finding in self.findings.values())
+Build = Callable[[Program], Any]
+"""Gives the optimizer class for a program."""
 
 
 def devices() -> list[str]:
@@ -43,47 +41,138 @@ def runnable(algorithm: Algorithm) -> Iterator[None]:
         ) from error
 
 
+class Entrant(NamedTuple):
+    """A row of the table, and how to run it."""
+
+    row: Row
+    keywords: Settings
+    dtypes: Sequence[torch.dtype]
+    compiled: bool = False
+
+
+def _compiler_is_on() -> bool:
+    """torch has settings under which `torch.compile` runs its function as it is."""
+    with torch.compiler.set_stance("default"):
+        return bool(
+            torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")()
+        )
+
+
+def _entrants(
+    device: str, obstacles: dict[str, str | None], keywords: Settings, compile_all: bool
+) -> Iterator[Entrant]:
+    dtypes = DTYPES[1:] if device == "mps" else DTYPES
+    for name, obstacle in obstacles.items():
+        options = keywords | {"implementation": name}
+        if name != "fused" or obstacle:
+            yield Entrant(
+                Row(device, name, obstacle), options, () if obstacle else dtypes
+            )
+            continue
+        compiled = dtypes if compile_all else (torch.float32,)
+        if _compiler_is_on():
+            yield Entrant(Row(device, name), options, compiled, compiled=True)
+        else:
+            compiled = ()
+            yield Entrant(Row(device, name, "torch.compile is turned off"), options, ())
+        if others := [dtype for dtype in dtypes if dtype not in compiled]:
+            yield Entrant(Row(device, "fused (uncompiled)"), options, others)
+
+
+class Checker:
+    """Holds classes to one spec, on the cases that a search has chosen."""
+
+    def __init__(self, program: Program, request: Request) -> None:
+        self.program, self.search = program, Search(program, request)
+        self.cases = self.search.cases()
+        self._exact = functools.cache(functools.partial(without_casts, program))
+
+    def judge(self, index: int, dtype: torch.dtype, casts: bool) -> Judge:
+        program = self.program if casts else self._exact(arithmetic_dtype(dtype))
+        return Judge(Recording(program, self.cases[index], dtype))
+
+    def run(
+        self,
+        entrants: Sequence[Entrant],
+        build: Build,
+        dtype: torch.dtype,
+        code: Program,
+    ) -> None:
+        """Adds to the findings of `entrants`. `code` is what they are compiled from."""
+        entrants = [each for each in entrants if dtype in each.dtypes]
+        runs = [(False, build(without_casts(code, arithmetic_dtype(dtype))))]
+        if narrowing(self.program, arithmetic_dtype(dtype)):
+            runs.append((True, build(code)))
+        # 16-bit tensors go through float32's code, so they need fewer cases.
+        for index, case in enumerate(
+            self.cases if dtype.itemsize > 2 else self.cases[:2]
+        ):
+            # Runs with casts show little, and cost the most.
+            for casts, cls in runs if index < 2 or dtype is torch.float32 else runs[:1]:
+                if not any(
+                    each.row.agrees or dtype not in each.row.faults()
+                    for each in entrants
+                ):
+                    return
+                judge = self.judge(index, dtype, casts)
+                for entrant in entrants:
+                    self._hold(entrant, cls, case, judge, casts)
+
+    def _hold(
+        self, entrant: Entrant, cls: Any, case: Case, judge: Judge, casts: bool
+    ) -> None:
+        row = entrant.row
+        findings = row.with_casts if casts else row.findings
+        finding = findings.setdefault(judge.recording.dtype, Finding())
+        make = functools.partial(cls, **case.settings, **entrant.keywords)
+        with torch.compiler.set_stance(
+            "default" if entrant.compiled else "force_eager"
+        ):
+            hold(judge, make, finding, row.device)
+
+
 def verify(
-    spec: Definition,
-    cls: Any,
-    configurations: list[Settings],
-    names: Collection[str],
+    algorithm: Algorithm,
+    request: Request,
+    names: Collection[str] = compiler.IMPLEMENTATIONS,
     compile_all: bool = False,
-) -> list[Row]:
-    if not accepted_shapes(cls, configurations[0]):
-        cls(
-            [torch.zeros(6, 6)], **configurations[0]
-        )  # Raises the assert's own message.
-    rows: list[Row] = []
+) -> Report:
+    program, classes = algorithm.program, dict[str, Any]()
+
+    def build(code: Program) -> Any:
+        key = repr(code.body)
+        if key not in classes:
+            classes[key] = compiler.build_class(code)
+        return classes[key]
+
+    cls = build(program)
+    with runnable(algorithm):
+        checker = Checker(program, request)
+    entrants: list[Entrant] = []
     for device in devices():
-        here = [
-            Row(device, each.name, each.obstacle(torch.device(device)))
+        obstacles = {
+            each.name: each.obstacle(torch.device(device))
             for each in cls.rule.implementations
             if each.name in names
-        ]
-        rows += here
-        variants = {
-            row.implementation: {"implementation": row.implementation}
-            for row in here
-            if not row.obstacle
         }
-        for dtype in DTYPES[device == "mps" :]:
-            for settings in configurations:
-                compiled = (
-                    compile_all
-                    or dtype is torch.float32
-                    and settings is configurations[0]
-                )
-                with torch.compiler.set_stance(
-                    "default" if compiled else "force_eager"
-                ):
-                    found = disagreement(spec, cls, settings, variants, dtype, device)
-                for row in here:
-                    if finding := found.get(row.implementation):
-                        finding = dataclasses.replace(
-                            finding, place=f"{finding.place}, with {settings}"
-                        )
-                        row.findings[dtype] = max(
-                            row.findings.get(dtype, finding), finding
-                        )
-    return rows
+        entrants += _entrants(device, obstacles, request.keywords, compile_all)
+    for dtype in DTYPES:
+        checker.run(entrants, build, dtype, program)
+    search = checker.search
+    report = Report(program, [each.row for each in entrants], search.unreached())
+    report.warnings += map(str, algorithm.warnings)
+    if report.passes():
+        with runnable(algorithm):
+            found = hazards(
+                cls,
+                search.usual_settings(),
+                checker.cases[0].shapes,
+                search.admission.opening,
+            )
+            report.warnings += (f"{program.name}: warning: {each}" for each in found)
+    if casts := narrowing(program, torch.float64):
+        report.notes.append(
+            f"the table is of runs without the casts to {' and '.join(sorted(map(dtype_name, casts)))}, "
+            "whose rounding would hide errors. Runs with them were held to what that rounding explains"
+        )
+    return report

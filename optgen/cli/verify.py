@@ -1,78 +1,182 @@
-"""Hold every implementation to the reference interpreter, on each device present."""
+"""Hold every implementation, or any optimizer class, to a spec's equations."""
 
 import argparse
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import ast
+import itertools
+import re
+from typing import Any
 
 from optgen.cli.arguments import add_only, add_targets
-from optgen.compiler import analyse, build_class
+from optgen.compiler import IMPLEMENTATIONS, analyse
+from optgen.errors import OptgenError, suggestion
+from optgen.ir.algorithm import Algorithm
+from optgen.language.program import Program
 from optgen.targets import resolve
 
-if TYPE_CHECKING:
-    from optgen.checking.verification import Row
+_WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[x×X*,]\s*", text.strip(" ()[],"))
+    if sizes != [""] and not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 64x32")
+    return tuple(int(size) for size in sizes if size)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, sign, written = (part.strip() for part in text.partition("="))
+    if not sign or not key.isidentifier():
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form key=value")
+    try:
+        value = ast.literal_eval(written)
+    except (ValueError, SyntaxError):
+        value = _WORDS.get(written.lower(), written)
+    return key, tuple(value) if isinstance(value, list) else value
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_targets(parser)
     add_only(parser)
     parser.add_argument(
+        "--against",
+        metavar="DOTTED.NAME",
+        help="check this class, in place of the spec's own implementations",
+    )
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        help="a parameter's shape, such as 64x32, in place of the usual ones; may be repeated",
+    )
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="keep a hyperparameter at this value; may be repeated",
+    )
+    parser.add_argument(
+        "--steps", type=_count, metavar="N", help="the number of steps in each case"
+    )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="also exit 1 for a warning, an equation never reached or an inconclusive row",
+    )
+    parser.add_argument(
         "--samples",
         type=int,
         default=3,
         metavar="N",
-        help="combinations of switches to try (3)",
+        help="further combinations of switches to try (3)",
     )
     parser.add_argument(
-        "--seed", type=int, default=0, help="picks those combinations (0)"
+        "--seed", type=int, default=0, help="picks those combinations, and the data (0)"
     )
     parser.add_argument(
         "--compile-all",
         action="store_true",
-        help="run Inductor on every case, not only on the defaults in float32",
+        help="have Inductor compile fused in every dtype, not only in float32",
     )
 
 
-def _table(name: str, width: int, rows: "list[Row]") -> Iterator[str]:
-    for row in rows:
-        errors = "".join(f"{finding.error:>10.1e}" for finding in row.findings.values())
-        verdict = (
-            f"not run: {row.obstacle}"
-            if row.obstacle
-            else "ok" if row.agrees else "DISAGREES"
+def _alternatives(settings: list[tuple[str, Any]]) -> list[dict[str, Any]]:
+    """A key that is set more than once is tried with each of its values."""
+    values: dict[str, list[Any]] = {}
+    for key, value in settings:
+        values.setdefault(key, []).append(value)
+    return [
+        dict(zip(values, each, strict=True))
+        for each in itertools.product(*values.values())
+    ]
+
+
+def _pinned(
+    program: Program, settings: dict[str, Any], foreign: bool
+) -> dict[str, Any]:
+    """Those of `settings` that the equations see. The others go to the constructor only."""
+    from optgen.runtime.options import check_number
+
+    defaults = {h.name: h.default for h in program.hyperparameters} | {
+        "maximize": False
+    }
+    for key, value in settings.items():
+        if key not in (*defaults, "capturable") and not foreign:
+            near = suggestion(key, defaults) or f"; it has {', '.join(defaults)}"
+            raise OptgenError(f"{program.name} has no hyperparameter `{key}`{near}")
+        default = defaults.get(key)
+        try:
+            check_number(
+                key,
+                value,
+                default if isinstance(default, int | float | tuple) else "",
+                True,
+            )
+        except (TypeError, ValueError) as error:
+            raise OptgenError(f"--set {key}: {error}") from None
+    return {key: value for key, value in settings.items() if key in defaults}
+
+
+def _for_class(algorithms: list[Algorithm], dotted: str) -> list[Algorithm]:
+    named = [each for each in algorithms if dotted.endswith(f".{each.program.name}")]
+    if len(algorithms) > 1 and len(named) != 1:
+        names = ", ".join(each.program.name for each in algorithms)
+        raise OptgenError(
+            f"--against needs one spec, or one of the class's name, but there are {names}"
         )
-        yield f"{name:{width}}  {row.device:6}  {row.implementation:14}{errors}  {verdict}"
-        for dtype, finding in row.findings.items():
-            if not finding.agrees:
-                yield f"    {dtype}: {finding.place}"
+    return named or algorithms
 
 
 def run(options: argparse.Namespace) -> int:
     # These load torch, which the other commands start faster without.
     from optgen.checking.agreement import DTYPES
-    from optgen.checking.configurations import configurations
-    from optgen.checking.hazards import hazards
-    from optgen.checking.verification import runnable, verify
+    from optgen.checking.audit import AUDITED_DTYPES, audit, import_class
+    from optgen.checking.report import LABEL_WIDTH, header
+    from optgen.checking.search import Request
+    from optgen.checking.verification import verify
 
-    specs = [
-        (spec, analyse(spec))
-        for file in resolve(options.targets)
-        for spec in file.specs
+    algorithms = [
+        analyse(spec) for file in resolve(options.targets) for spec in file.specs
     ]
-    width = max(len("spec"), *(len(spec.name) for spec, _ in specs))
-    titles = "".join(f"{str(dtype).removeprefix('torch.'):>10}" for dtype in DTYPES)
-    print("Largest error of one step, relative to the tensor's largest value:")
-    print(f"{'spec':{width}}  device  implementation{titles}")
-    agreed = True
-    for spec, algorithm in specs:
-        cls = build_class(spec)
-        with runnable(algorithm):
-            settings = configurations(algorithm, cls, options.samples, options.seed)
-            rows = verify(spec, cls, settings, options.only, options.compile_all)
-            warnings = [
-                f"{spec.name}: warning: {hazard}" for hazard in hazards(cls, settings)
-            ]
-        print("\n".join([*_table(spec.name, width, rows), *warnings]), flush=True)
-        agreed &= all(row.agrees for row in rows) and not all(
-            row.obstacle for row in rows
+    dotted = options.against
+    if dotted:
+        algorithms, cls = _for_class(algorithms, dotted), import_class(dotted)
+    runs = []
+    for algorithm, settings in itertools.product(
+        algorithms, _alternatives(options.set)
+    ):
+        pinned = _pinned(algorithm.program, settings, bool(dotted))
+        keywords = {key: value for key, value in settings.items() if key not in pinned}
+        request = Request(
+            options.shape,
+            pinned,
+            keywords,
+            options.steps,
+            options.samples,
+            options.seed,
         )
-    return 0 if agreed else 1
+        runs.append((algorithm, request))
+    layout = (
+        AUDITED_DTYPES if dotted else DTYPES,
+        max(len("spec"), *(len(each.program.name) for each in algorithms)),
+        max(LABEL_WIDTH, len(dotted or "")),
+    )
+    print(header(*layout), flush=True)
+    passed = True
+    for algorithm, request in runs:
+        if dotted:
+            names = () if options.only is IMPLEMENTATIONS else options.only
+            report = audit(algorithm, cls, dotted, request, names)
+        else:
+            report = verify(algorithm, request, options.only, options.compile_all)
+        print("\n".join(report.lines(*layout)), flush=True)
+        passed &= report.passes(options.strict)
+    return 0 if passed else 1

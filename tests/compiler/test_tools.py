@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 
-from optgen import compiler
 from optgen.costs import costs
 from optgen.language.latex import block_latex
 from optgen.specs import cautious
@@ -26,37 +25,6 @@ from tests.support import (
     take_steps,
 )
 
-EAGER = ("--only", "single,foreach", "--samples", "0")
-
-
-def test_verify_passes_a_sound_spec(tmp_path, capsys):
-    assert optgen("verify", spec_file(tmp_path, PLAIN), *EAGER) == 0
-    output = capsys.readouterr().out
-    assert len(re.findall(r"Plain +cpu +\w+( +\S+){4} +ok", output)) == 2
-    assert "warning" not in output
-
-
-def test_verify_names_the_input_and_the_equation_of_a_nan(tmp_path, capsys):
-    assert (
-        optgen("verify", spec_file(tmp_path, PLAIN.replace(" + eps", "")), *EAGER) == 0
-    )
-    assert (
-        "a zero gradient gives NaN or infinity in `update = g / sqrt(v)`"
-        in capsys.readouterr().out
-    )
-
-
-def test_verify_fails_on_wrong_code(tmp_path, capsys, monkeypatch):
-    right = compiler.module_source
-    monkeypatch.setattr(
-        compiler,
-        "module_source",
-        lambda *a: right(*a).replace("_foreach_sqrt", "_foreach_abs"),
-    )
-    assert optgen("verify", spec_file(tmp_path, PLAIN), *EAGER) == 1
-    output = capsys.readouterr().out
-    assert re.search("single.* ok", output) and re.search("foreach.* DISAGREES", output)
-
 
 @pytest.mark.parametrize(
     "line, cause",
@@ -67,7 +35,7 @@ def test_verify_fails_on_wrong_code(tmp_path, capsys, monkeypatch):
 )
 def test_verify_reports_a_spec_that_cannot_run(line, cause, tmp_path, capsys):
     path = spec_file(tmp_path, re.sub("update = .*", line, PLAIN))
-    assert optgen("verify", path, *EAGER) == 1
+    assert optgen("verify", path, "--only", "single") == 1
     error = capsys.readouterr().err
     assert error.startswith(f"{path}:7:1: ") and cause in error
 

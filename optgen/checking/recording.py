@@ -1,0 +1,222 @@
+"""The reference interpreter's run of a case, kept so that any step can be taken again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optgen.checking.cases import Case, give_gradients
+from optgen.checking.coverage import Event, Watcher
+from optgen.checking.reference import Probe, Reference
+from optgen.language.printing import REDUCTIONS
+from optgen.language.program import Program
+
+Key = tuple[int, str]
+"""A parameter's index and a state's key. The parameter itself has the key ""."""
+SHARED = -1
+"""The index under which the shared numbers stand."""
+Snapshot = dict[Key, Tensor]
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass
+class Call:
+    """One step, or one call of a method."""
+
+    method: str | None
+    count: int
+    """The step count after it, of a parameter that has missed no step."""
+    jump: int
+    """What is added to every step count first."""
+    index: int
+    """The number of steps before it."""
+    grads: list[Tensor | None]
+    before: Snapshot
+    after: Snapshot
+    events: dict[int, set[Event]]
+    """What each parameter's equations did."""
+
+    def __str__(self) -> str:
+        if self.method:
+            return f"in {self.method}() after step {self.count}"
+        return f"at step {self.count}"
+
+
+class Recording:
+    """With `lockstep`, each call starts from states as an optimizer in `dtype` stores them.
+    Without it only the parameters are rounded, as a foreign class's states are its own.
+    """
+
+    def __init__(
+        self, program: Program, case: Case, dtype: torch.dtype, lockstep: bool = True
+    ) -> None:
+        self.program, self.case, self.dtype, self.lockstep = (
+            program,
+            case,
+            dtype,
+            lockstep,
+        )
+        self.params = [self._rounded(x) for x in case.weights()]
+        self.reference = Reference(program, case.grouped(self.params), **case.settings)
+        self.reference.nominal_dtype = dtype
+        self.lr = self.reference.param_groups[0].get("lr")
+        self.watcher = Watcher()
+        self.calls: list[Call] = []
+        self._record()
+        terms = list(self.reference.terms)
+        self.has_svd = any(term.op == "svd" for term in terms)
+        self.ties_parameters = any(
+            term.op in REDUCTIONS and term.value[1] for term in terms
+        )
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).double()
+
+    def stored_dtype(self, key: Key) -> torch.dtype:
+        if not key[1]:
+            return self.dtype
+        if key[0] == SHARED or key[1] == "step":
+            return torch.float64
+        reference = self.reference
+        return reference.stored_dtype(
+            next(s for s in reference.states if s.key == key[1])
+        )
+
+    def _record(self) -> None:
+        gradients, count, index = self.case.gradients(), 0, 0
+        before = self._snapshot()
+        for entry in self.case.calls:
+            call = Call(None, count, 0, index, [], before, {}, {})
+            if isinstance(entry, str):
+                call.method = entry
+            else:
+                call.count, call.jump, count, index = (
+                    entry,
+                    entry - count - 1,
+                    entry,
+                    index + 1,
+                )
+                call.grads = [
+                    x if x is None else self._rounded(x) for x in next(gradients)
+                ]
+            call.after = self._run(call, call.before, self.watcher)
+            call.events = {
+                i: self.watcher.events.pop(p, set()) for i, p in enumerate(self.params)
+            }
+            self.calls.append(call)
+            before = {
+                key: (
+                    x.to(self.stored_dtype(key)).double()
+                    if self.lockstep or not key[1]
+                    else x
+                )
+                for key, x in call.after.items()
+            }
+
+    def _snapshot(self) -> Snapshot:
+        found: dict[Key, Any] = {
+            (SHARED, key): x for key, x in self.reference.shared.items()
+        }
+        for index, p in enumerate(self.params):
+            found[index, ""] = p
+            found |= {(index, key): x for key, x in self.reference.state[p].items()}
+        # `_load` gives the reference copies, so its states need none here.
+        return {
+            key: torch.as_tensor(x, dtype=torch.float64) if key[1] else x.clone()
+            for key, x in found.items()
+        }
+
+    def _load(self, snapshot: Snapshot, jump: int) -> None:
+        reference = self.reference
+        for p in self.params:
+            reference.state[p] = {}
+        for (index, key), x in snapshot.items():
+            if index == SHARED:
+                is_mode = isinstance(reference.shared[key], bool)
+                reference.shared[key] = bool(x) if is_mode else x
+            elif key:
+                value = int(x) + jump if key == "step" else x.clone()
+                reference.state[self.params[index]][key] = value
+            else:
+                self.params[index].copy_(x)
+
+    def _run(
+        self, call: Call, before: Snapshot, probe: Probe, only: int | None = None
+    ) -> Snapshot:
+        grads = [x if only in (None, i) else None for i, x in enumerate(call.grads)]
+        self._load(
+            {k: x for k, x in before.items() if only is None or k[0] in (only, SHARED)},
+            call.jump,
+        )
+        self.reference.probe = probe
+        self.case.schedule(self.reference.param_groups, self.lr, call.index)
+        if call.method:
+            self.reference.call(call.method)
+        else:
+            give_gradients(self.params, grads, self.case.data.sparse)
+            self.reference.step()
+        return self._snapshot()
+
+    def again(
+        self, probe_for: Callable[[int], Probe], only: int | None = None
+    ) -> Callable[[int], Snapshot]:
+        """Gives the outcome of each call, by its index, under another probe.
+
+        It may be of `only` one parameter, unless `ties_parameters`.
+        """
+        outcomes: dict[int, Snapshot] = {}
+
+        def outcome(index: int) -> Snapshot:
+            for missing in (
+                [index] if self.lockstep else range(len(outcomes), index + 1)
+            ):
+                if missing in outcomes:
+                    continue
+                call = self.calls[missing]
+                before = call.before
+                if missing and not self.lockstep:
+                    before = before | {
+                        k: x for k, x in outcomes[missing - 1].items() if k[1]
+                    }
+                outcomes[missing] = self._run(call, before, probe_for(missing), only)
+            return outcomes[index]
+
+        return outcome
+
+    @staticmethod
+    def _is_lively(call: Call, index: int) -> bool:
+        """Where a weight, a gradient or a step is 0, it may hide what the equations did."""
+        before, after = call.before[index, ""], call.after[index, ""]
+        grad = None if call.method else call.grads[index]
+        return grad is not None and all(x.any() for x in (before, grad, after - before))
+
+    def events(self) -> set[Event]:
+        """What the calls did whose results are all finite, and what they moved."""
+        found: set[Event] = set()
+        for call in self.calls:
+            if (
+                not torch.cat([x.flatten() for x in call.after.values()])
+                .isfinite()
+                .all()
+            ):
+                break
+            for index, events in call.events.items():
+                found |= events
+                if self._is_lively(call, index):
+                    found.update(
+                        Event(site, op, (seen, "lively")) for site, op, seen in events
+                    )
+            for key, x in call.after.items():
+                moved = Event((), "moved", key[1])
+                if (
+                    moved not in found
+                    and key in call.before
+                    and not torch.equal(x, call.before[key])
+                ):
+                    found.add(moved)
+        return found
