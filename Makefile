@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all test-versions fuzz sanitize lint format bench bench-all
+.PHONY: generate test test-all test-versions fuzz sanitize resolve lint format bench bench-all
 
 $(VENV)/.optgen: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +32,16 @@ lint: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/black --check --quiet .
 	$(BIN)/mypy
+
+# The installed torch may be a CPU build, which asks for less than the registry's does.
+PLATFORMS = x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc
+RESOLVE = MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet \
+	--python $(BIN)/python --constraints $(CONSTRAINTS)
+resolve: $(PLATFORMS:%=resolve-%)
+
+resolve-%: $(VENV)/.tests
+	$(RESOLVE) --python-platform $* --all-extras pyproject.toml requirements/test.txt > /dev/null
+	$(RESOLVE) --python-platform $* --no-deps requirements/peers.txt > /dev/null
 
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix-only --quiet --extend-exclude generated .
