@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from optgen.runtime import torch_private as private
 from tests.support import ROOT
@@ -85,6 +86,19 @@ def test_inductor_compile():
     assert private.inductor_compile(graph, [torch.ones(1, 2)], {})(torch.ones(1, 2))[
         0
     ].tolist() == [1, 1]
+
+
+def test_only_a_store_from_an_overwritten_input_gets_a_clone():
+    def stores(a, b, c, d):
+        values = b, a.view(-1), a + 1, d.view(-1)
+        for target, value in zip((a, b, c, d), values, strict=True):
+            target.copy_(value)
+
+    graph = make_fx(stores)(*(torch.zeros(2) for _ in range(4))).graph
+    private._copy_overwritten_sources(graph)
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    cloned = [node.args[1].target is torch.ops.aten.clone.default for node in copies]
+    assert cloned == [False, True, False, False]
 
 
 def test_note_step_for_schedulers():

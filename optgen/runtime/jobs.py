@@ -203,7 +203,7 @@ class Job:
         self, stack: Alone, members: slice, old: Sequence[Value], new: Sequence[Value]
     ) -> dict[str, Value]:
         """Stores what the generated code returned, and returns its shared numbers."""
-        shared = {}
+        shared: dict[str, Value] = {}
         for info, place, before, value in zip(
             self.batch.rule.small, self.batch.small, old, new, strict=True
         ):
@@ -212,6 +212,10 @@ class Job:
             if self.skip is not None and (place or info.shape == "shared"):
                 value = where(self.skip, before, value)
             if info.shape == "shared":
+                # Shared tensors are overwritten in place, one after another.
+                taken = any(value is x for x in (*old, *shared.values()))
+                if taken and isinstance(value, Tensor):
+                    value = value.clone()
                 shared[info.key] = value
             elif (
                 place
