@@ -7,6 +7,9 @@ PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
 .PHONY: generate test test-all test-versions fuzz sanitize resolve lint format bench bench-all
 
+# Targets share the environment and generated/, and the long ones use every core anyway.
+.NOTPARALLEL:
+
 $(VENV)/.optgen: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
@@ -19,8 +22,9 @@ $(VENV)/.tests: $(VENV)/.optgen requirements/test.txt requirements/peers.txt
 
 generate: $(VENV)/.optgen
 	$(BIN)/optgen generate specs --out generated
-	$(BIN)/optgen explain specs --markdown > docs/catalogue.md.new
-	mv docs/catalogue.md.new docs/catalogue.md
+	mkdir -p build
+	draft=build/catalogue-$$$$.md && $(BIN)/optgen explain specs --markdown > $$draft && \
+		mv $$draft docs/catalogue.md
 
 test: $(VENV)/.tests
 	$(PYTEST)

@@ -41,6 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    with folder.claimed(options.out, read_only=options.check):
+        return _generate(options)
+
+
+def _generate(options: argparse.Namespace) -> int:
     out = options.out
     spec_files = resolve(options.targets)
     for spec in (spec for file in spec_files for spec in file.specs):

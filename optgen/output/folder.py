@@ -1,16 +1,23 @@
 """Compares an output folder with what it should hold, and updates it as a whole."""
 
 import os
-import shutil
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from optgen.errors import OptgenError
+from optgen.output.locking import locked
 from optgen.output.stamps import Stamp, fingerprint, notice_of, read_stamp
+from optgen.output.transaction import WORK, Files, commit, roll_back
 
-Files = Mapping[str, str | None]
-"""Text by path within the folder; None for a file that should go."""
+
+@contextmanager
+def claimed(folder: Path, read_only: bool = False) -> Iterator[None]:
+    """Keeps other runs out, from the first look at `folder` to the last change."""
+    with locked(folder, required=not read_only):
+        if not read_only:
+            roll_back(folder)
+        yield
 
 
 def _read(path: Path) -> str | None:
@@ -44,11 +51,12 @@ def _is_current(old: str | None, new: str | None) -> bool:
 
 
 def stale(folder: Path, files: Files) -> list[str]:
-    return [
+    names = [
         name
         for name, text in files.items()
         if not _is_current(_read(folder / name), text)
     ]
+    return [*names, WORK] if os.path.isdir(folder / WORK) else names
 
 
 def _objection(text: str | None) -> str | None:
@@ -61,7 +69,8 @@ def _objection(text: str | None) -> str | None:
 
 
 def write(folder: Path, files: Files, force: bool = False) -> list[str]:
-    """Writes what is stale and returns its names. On an error, nothing has changed."""
+    """Writes what is stale in a claimed folder, and returns its names. On an error,
+    nothing has changed."""
     if folder.exists() and not folder.is_dir():
         raise OptgenError(f"{folder} is a file, not a folder")
     names = stale(folder, files)
@@ -73,53 +82,5 @@ def write(folder: Path, files: Files, force: bool = False) -> list[str]:
             "\n".join([*lines, "nothing was written; --force overwrites these"])
         )
     if names:
-        try:
-            _replace(folder, {name: files[name] for name in names})
-        except OSError as error:
-            raise OptgenError(
-                f"cannot write to {folder}: {error.strerror}; it is as it was"
-            ) from None
+        commit(folder, {name: files[name] for name in names})
     return names
-
-
-def _replace(folder: Path, files: Files) -> None:
-    """Drafts every file first, then moves them in, and moves back if one move fails."""
-    made: list[Path] = []
-    moves: list[tuple[Path, Path]] = []
-    drafts = None
-    try:
-        for parent in [folder, *((folder / name).parent for name in files)]:
-            for missing in reversed(
-                [p for p in (parent, *parent.parents) if not p.exists()]
-            ):
-                missing.mkdir()
-                made.append(missing)
-        drafts = Path(tempfile.mkdtemp(prefix=".optgen-", dir=folder))
-        planned = []
-        for index, (name, text) in enumerate(files.items()):
-            if os.path.lexists(folder / name):
-                planned.append((folder / name, drafts / f"{index}.old"))
-            if text is not None:
-                (drafts / f"{index}.new").write_text(
-                    text, encoding="utf-8", newline="\n"
-                )
-                planned.append((drafts / f"{index}.new", folder / name))
-        for source, target in planned:
-            os.replace(source, target)
-            moves.append((source, target))
-        made = []
-    except BaseException:
-        for source, target in reversed(moves):
-            os.replace(target, source)
-        raise
-    finally:
-        if drafts is not None:
-            shutil.rmtree(drafts, ignore_errors=True)
-        for path in reversed(made):
-            path.rmdir()
-    for (
-        name
-    ) in files:  # Bytecode is keyed on whole seconds, and could outlive its source.
-        path = folder / name
-        for cached in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
-            cached.unlink(missing_ok=True)
