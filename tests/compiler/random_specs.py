@@ -1,11 +1,13 @@
 """Writes random valid specs, and breaks them."""
 
 import re
+from itertools import pairwise
 
 NAMES = (
     "a b beta S E torch group state self β1 int real s stack tmp mask zero x i".split()
 )
 NUMBERS = ("lr", "rho", "decay", "beta1", "beta2")
+STORED = ("p", "m", "v", "n")
 HOST, SCALAR, SHAPED, TENSOR = range(4)
 HELPERS = """\
 import sympy
@@ -38,6 +40,10 @@ BINARY = (
     "(beta1 * {0} + (1 - beta1) * {1})", "({0} + rho * ({1} - {0}))", "slope({0}, {1})",
     "({0} - lr * {1} / sqrt({0}**2 + 1))", "atan2({0}, Abs({1}) + 1)",
 )  # fmt: skip
+MOVES = (
+    "({0} if {2} else {1})", "({0} if fast else {1})", "({0} if t % 2 == 0 else {1})",
+    "({0} + ({1} if slow else 0))", "({0} * (1 if fast else tanh({1})))",
+)  # fmt: skip
 HOST_TESTS = (
     "fast", "not slow", "decay != 0", "t > 2", "t % 2 == 0", "fast and t < 3",
     "slow or decay > 0", "mode == 'b'", "ndim(p) > 1", "first(m)",
@@ -47,11 +53,12 @@ HOST_TESTS = (
 class _Writer:
     """Tracks each name's extent, so that what it writes is in the language."""
 
-    def __init__(self, random):
+    def __init__(self, random, elementwise):
         self.random = random
         self.reducing, self.along, self.grouped = (
-            random.random() < x for x in (0.7, 0.3, 0.2)
+            random.random() < x and not elementwise for x in (0.7, 0.3, 0.2)
         )
+        self.unary = [u for u in UNARY if not (elementwise and "clip" in u)]
         self.states = {"m": TENSOR, "v": TENSOR, "n": TENSOR, "level": SCALAR}
         self.names = {"p": TENSOR, "g": TENSOR} | self.states
 
@@ -94,7 +101,7 @@ class _Writer:
             return self.leaf(extent)
         if roll < 0.45:
             return random.choice(
-                [u for u in UNARY if extent > HOST or "clip" not in u]
+                [u for u in self.unary if extent > HOST or "clip" not in u]
             ).format(f"({self.value(extent, depth - 1)})")
         operands = [self.value(extent, depth - 1), self.lower(extent, depth - 1)]
         random.shuffle(operands)
@@ -105,6 +112,33 @@ class _Writer:
         if self.along:
             operands = [self.value(extent, depth - 1) for _ in operands]
         return f"({operands[0]} if {self.test(extent, depth - 1)} else {operands[1]})"
+
+    def moved(self, names):
+        """One of `names`, as it is or in a form that a compiler may reduce to it."""
+        name, other = self.random.sample(names, 2)
+        if self.random.random() < 0.5:
+            return name
+        return self.random.choice(MOVES).format(
+            name, other, self.test(self.random.choice([HOST, TENSOR]), 0)
+        )
+
+    def rotation(self, names):
+        """A swap, or a longer cycle, in one line or through a spare name."""
+        cycle = self.random.sample(names, self.random.randint(2, 4))
+        if self.random.random() < 0.5:
+            return [f"{', '.join(cycle)} = {', '.join([*cycle[1:], cycle[0]])}"]
+        chain = ["spare", *cycle, "spare"]
+        return [f"{target} = {source}" for target, source in pairwise(chain)]
+
+    def ending(self):
+        """Leaves old values in some states, and lets the stored values change places."""
+        random, lines = self.random, []
+        for state in random.sample(STORED[1:], random.choice([0, 1, 2, 2, 3])):
+            sources = [f"old_{name}" for name in ("p", "g", *STORED) if name != state]
+            lines.append(f"{state} = {self.moved(sources)}")
+        if random.random() < 0.4:
+            lines += self.rotation(STORED)
+        return [f"    {line}" for line in lines]
 
     def statement(self, depth):
         random, roll = self.random, self.random.random()
@@ -117,9 +151,12 @@ class _Writer:
             return lines + (["else:", *self.block(depth + 1)] if roll < 0.12 else [])
         if roll < 0.24 and depth < 2:
             return ["for _ in range(2):", *self.block(depth + 1)]
-        if roll < 0.32:
+        if roll < 0.28:
+            return self.rotation(tensors)
+        if roll < 0.33:
             a, b = random.sample(tensors, 2)
-            return [f"{a}, {b} = {b}, {random.choice([a, self.value(TENSOR, 1)])}"]
+            value = random.choice([self.moved(tensors), self.value(TENSOR, 1)])
+            return [f"{a}, {b} = {b}, {value}"]
         if roll < 0.38:
             return [
                 f"{random.choice(tensors)} {random.choice('+-')}= {self.lower(TENSOR, 1)}"
@@ -143,8 +180,8 @@ class _Writer:
         return [f"    {line}" for _ in range(count) for line in self.statement(depth)]
 
 
-def random_spec(random):
-    writer = _Writer(random)
+def random_spec(random, elementwise=False):
+    writer = _Writer(random, elementwise)
     body = writer.block(0)
     tensors = [name for name, extent in writer.names.items() if extent == TENSOR]
     return "\n".join([
@@ -157,11 +194,18 @@ def random_spec(random):
         '    mode="a", rounds=2,',
         "):",
         "    beta1, beta2 = betas",
+        "    old_p, old_g, old_m, old_v, old_n = p, g, m, v, n",
         *body,
         "    m, v, n, level = tanh(m + g), v / (1 + Abs(v)), n, tanh(level)",
         f"    p = p - lr * tanh({' + '.join(tensors)})",
+        *writer.ending(),
         "",
     ])  # fmt: skip
+
+
+def random_settings(random):
+    switches = {name: random.random() < 0.5 for name in ("fast", "slow", "maximize")}
+    return switches | {"decay": random.choice([0.0, 0.1]), "mode": random.choice("ab")}
 
 
 _TOKEN = re.compile(r"\w+|\*\*|[^\w\s]")

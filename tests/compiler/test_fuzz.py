@@ -1,28 +1,27 @@
-"""Random specs. OPTGEN_FUZZ_EXAMPLES makes the run long, and OPTGEN_FUZZ_SEED another one."""
+"""Random specs. OPTGEN_FUZZ_EXAMPLES and OPTGEN_FUZZ_COMPILED make the run long, and
+OPTGEN_FUZZ_SEED another one."""
 
 import os
+from random import Random
+from unittest import mock
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from optgen.compiler import module_source
 from optgen.errors import OptgenError
+from optgen.runtime import compiled
 from tests.compiler.helpers import assert_agrees, load
-from tests.compiler.random_specs import mutated, random_spec
+from tests.compiler.random_specs import mutated, random_settings, random_spec
 
 EXAMPLES = int(os.environ.get("OPTGEN_FUZZ_EXAMPLES", 8))
+COMPILED = int(os.environ.get("OPTGEN_FUZZ_COMPILED", 3))
 SEED = int(os.environ.get("OPTGEN_FUZZ_SEED", 0))
 RANDOMS = st.randoms(use_true_random=True)
-SETTINGS = st.fixed_dictionaries(
-    {
-        "fast": st.booleans(),
-        "slow": st.booleans(),
-        "maximize": st.booleans(),
-        "decay": st.sampled_from([0.0, 0.1]),
-        "mode": st.sampled_from("ab"),
-    }
-)
+SETTINGS = RANDOMS.map(random_settings)
+SHAPES = [(3, 4), (5,), (), (3, 4), (2, 3, 2)]
 
 
 def examples(count):
@@ -40,8 +39,23 @@ def examples(count):
     RANDOMS.map(random_spec), SETTINGS, st.sampled_from([torch.float64, torch.float32])
 )
 def test_every_back_end_agrees_with_the_reference(tmp_path, text, chosen, dtype):
-    shapes = [(3, 4), (5,), (), (3, 4), (2, 3, 2)]
-    assert_agrees(load(tmp_path, text), [chosen], dtype, shapes=shapes, steps=3)
+    assert_agrees(load(tmp_path, text), [chosen], dtype, shapes=SHAPES, steps=3)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("index", range(COMPILED))
+def test_fused_agrees_with_the_reference_when_inductor_compiles_it(tmp_path, index):
+    random = Random(f"{SEED} {index}")
+    # Each reduction is one more kernel to compile, so the short run has none.
+    text = random_spec(random, elementwise=index % 10 < 3)
+    print(text)
+    chosen = random_settings(random)
+    dtype = random.choice([torch.float32, torch.float32, torch.float64])
+    with mock.patch.object(
+        compiled, "inductor_compile", wraps=compiled.inductor_compile
+    ) as inductor:
+        assert_agrees(load(tmp_path, text), [chosen], dtype, shapes=SHAPES, steps=3)
+    assert inductor.called
 
 
 @seed(SEED)
