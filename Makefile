@@ -52,7 +52,8 @@ format: $(VENV)/.tests
 	$(BIN)/black --quiet --exclude '/(\.|build|generated|specs)' .
 
 fuzz: $(VENV)/.tests
-	OPTGEN_FUZZ_EXAMPLES=2000 OPTGEN_FUZZ_COMPILED=100 $(PYTEST) tests/compiler/test_fuzz.py
+	OPTGEN_FUZZ_EXAMPLES=2000 OPTGEN_FUZZ_COMPILED=100 $(PYTEST) \
+		tests/compiler/test_fuzz.py tests/compiler/test_python_oracle.py
 
 # Python itself is not built with the sanitizers, so their library must be loaded first.
 sanitize: $(VENV)/.tests
