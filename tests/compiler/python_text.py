@@ -5,6 +5,7 @@ tensor in place. Precedence, order, scopes, calls, loops and unpacking stay Pyth
 """
 
 import ast
+import builtins
 import copy
 import functools
 import inspect
@@ -153,7 +154,9 @@ class Translator:
         outer = function.__globals__ | inspect.getclosurevars(function).nonlocals
         used = {x.id for x in ast.walk(definition) if isinstance(x, ast.Name)}
         used -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-        scope = {"__builtins__": names.BUILTINS} | _HOOKS | self.running
+        scope = (
+            {"__builtins__": vars(builtins) | names.BUILTINS} | _HOOKS | self.running
+        )
         scope |= {name: self.value(outer[name]) for name in used & set(outer)}
         module = ast.Module([_ForTensors(stored).visit(definition)], [])
         for node in ast.walk(module):  # Added statements have no place of their own.
