@@ -49,6 +49,8 @@ HOST_TESTS = (
     "slow or decay > 0", "mode == 'b'", "ndim(p) > 1", "first(m)",
 )  # fmt: skip
 
+REDUCED_TESTS = ("mean(g) > 0.137", "amax(p) < 0.937", "norm(g) > 2.137 and t > 1")
+
 
 class _Writer:
     """Tracks each name's extent, so that what it writes is in the language."""
@@ -112,6 +114,22 @@ class _Writer:
         if self.along:
             operands = [self.value(extent, depth - 1) for _ in operands]
         return f"({operands[0]} if {self.test(extent, depth - 1)} else {operands[1]})"
+
+    def uneven_choice(self):
+        """A reduction of a choice whose arms differ in extent, which reaches `level`."""
+        random = self.random
+        extents = [TENSOR, HOST, SCALAR, *([SHAPED] if self.along else [])]
+        if random.random() < 0.8:
+            extents = [TENSOR, random.choice(extents[1:])]
+        then, otherwise = (self.value(x, 1) for x in random.sample(extents, 2))
+        test = random.choice([*HOST_TESTS, *REDUCED_TESTS])
+        if random.random() < 0.5:
+            lines = [f"uneven = {then} if {test} else {otherwise}"]
+        else:
+            lines = [f"uneven = {otherwise}", f"if {test}:", f"    uneven = {then}"]
+        term = random.choice(["uneven", "tanh(uneven)", "lr * uneven + 0.3"])
+        reduction = random.choice(["sum", "sum", "norm", "norm", "mean"])
+        return [*lines, f"level = level + tanh({reduction}({term}) / 16)"]
 
     def moved(self, names):
         """One of `names`, as it is or in a form that a compiler may reduce to it."""
@@ -183,6 +201,8 @@ class _Writer:
 def random_spec(random, elementwise=False):
     writer = _Writer(random, elementwise)
     body = writer.block(0)
+    if writer.reducing and random.random() < 0.6:
+        body += [f"    {line}" for line in writer.uneven_choice()]
     tensors = [name for name, extent in writer.names.items() if extent == TENSOR]
     return "\n".join([
         HELPERS,
