@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all test-versions fuzz sanitize resolve lint format bench bench-all
+.PHONY: generate test test-all test-versions fuzz mutants sanitize resolve lint format bench bench-all
 
 # Targets share the environment and generated/, and the long ones use every core anyway.
 .NOTPARALLEL:
@@ -54,6 +54,9 @@ format: $(VENV)/.tests
 fuzz: $(VENV)/.tests
 	OPTGEN_FUZZ_EXAMPLES=2000 OPTGEN_FUZZ_COMPILED=100 $(PYTEST) \
 		tests/compiler/test_fuzz.py tests/compiler/test_python_oracle.py
+
+mutants: $(VENV)/.tests
+	$(BIN)/python -m tests.checker.sweep $(SPECS)
 
 # Python itself is not built with the sanitizers, so their library must be loaded first.
 sanitize: $(VENV)/.tests

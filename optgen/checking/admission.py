@@ -59,10 +59,8 @@ class Admission:
     def find_opening(self, settings: Settings) -> None:
         """Looks for a method that sets the mode in which the spec takes steps."""
         usual = self.opening
-        for self.opening in (
-            usual,
-            *([method.name] for method in self.program.methods),
-        ):
+        for opening in (usual, *([method.name] for method in self.program.methods)):
+            self.opening = opening
             if self.allows(settings):
                 return
         self.opening = usual

@@ -119,7 +119,9 @@ class _Stepper:
 
     def _check_rules(self, call: Call, tensors: Snapshot) -> None:
         for p, grad in zip(self.params, call.grads, strict=False):
-            if grad is not None and not torch.equal(p.grad.to_dense(), grad.to(p)):
+            if grad is None or p.grad is None:
+                continue
+            if not torch.equal(p.grad.to_dense(), grad.to(p)):
                 raise Failure(
                     f"it changes the gradient of shape {tuple(p.shape)} {call}"
                 )

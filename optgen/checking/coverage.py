@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from optgen.checking.reference import Probe
-from optgen.checking.reference_terms import Site, Term, Terms
 from optgen.checking.reference_math import COMPARISONS, apply, number, truth
+from optgen.checking.reference_terms import Site, Term, Terms
 from optgen.errors import Position, SpecWarning
 from optgen.language.printing import expression_text, statement_text
 from optgen.language.program import (

@@ -7,6 +7,7 @@ import torch
 
 from optgen.checking.cases import SHAPES, Settings, Shape, described
 from optgen.checking.configurations import accepted_shapes
+from optgen.runtime.rule import Unsteppable
 
 _CASES = {
     "ordinary input": (1, 1, 1),
@@ -33,7 +34,10 @@ def hazards(
     for settings in configurations:
         for shape in accepted_shapes(cls, settings, shapes)[:2]:
             for case, factors in _CASES.items():
-                equation = _first_nonfinite(cls, settings, shape, opening, *factors)
+                try:
+                    equation = _first_nonfinite(cls, settings, shape, opening, *factors)
+                except Unsteppable:  # This shape does not go with these settings.
+                    break
                 if equation and equation not in seen:
                     seen.add(equation)
                     changed = f" (with {described(settings)})" if settings else ""

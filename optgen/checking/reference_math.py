@@ -46,7 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sqrt": torch.sqrt,
     "tanh": torch.tanh,
 }
-_LOGIC = {
+_LOGIC: dict[str, Callable[..., Any]] = {
     "logical_and": operator.and_,
     "logical_or": operator.or_,
     "logical_not": lambda test: test ^ True,

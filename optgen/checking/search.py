@@ -2,6 +2,7 @@
 something that those before it have not."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -221,51 +222,49 @@ class Search:
             yield from self._with_other_data(case)
         yield from variations.switched(case, self.space, names)
         if sources & {TIME, DATA}:
-            yield from self._later(case)
+            yield from self._later(case, again=TIME in sources)
         if sources & {SIZE, DATA}:
-            yield from self._in_other_shapes(case)
+            yield from self._in_other_shapes(case, again=SIZE in sources)
         yield from variations.at_edges(case, self.space, names)
 
     def _with_other_data(self, case: Case) -> Iterator[Case]:
-        return variations.with_other_data(
-            case, self.program.conventions.sparse == "also"
-        )
+        may_be_sparse = self.program.conventions.sparse == "also"
+        return variations.with_other_data(case, may_be_sparse)
 
-    def _open(self, source: str) -> list[Term]:
-        """The tests on the step count, or on sizes, that have more outcomes to show."""
+    def _open(self, source: str, again: bool) -> list[Term]:
+        """The tests on the step count, or on sizes, that have more outcomes to show.
+        With `again`, also those that have shown them all, under other settings."""
         return [
             term
             for term in self.roles.terms
             if term.op in TWO_SIDED
             and Event(term.site[:1], "statement", "ran") in self.events
-            and not is_exhausted(term, self.events)
+            and (again or not is_exhausted(term, self.events))
             and source in self.roles.sources(term)
         ]
 
-    def _marks(self, case: Case, source: str) -> set[int]:
-        inside = {
-            each.site: each for term in self._open(source) for each in term.walk()
-        }
-        numbers = (
+    def _marks(self, case: Case, source: str, again: bool) -> set[int]:
+        tests = self._open(source, again)
+        inside = {each.site: each for term in tests for each in term.walk()}
+        numbers = {
             number
             for site, number in self._numbers.get(repr(case.settings), ())
             if site in inside and source not in self.roles.sources(inside[site])
-        )
+        }
+        if again:  # For a period with an offset.
+            numbers |= {a + b for a in numbers for b in numbers}
         return variations.marks(numbers, source)
 
-    def _later(self, case: Case) -> Iterator[Case]:
-        if self._open(TIME):
-            yield from variations.later(
-                case, self._marks(case, TIME), not self.request.foreign
-            )
+    def _later(self, case: Case, again: bool = False) -> Iterator[Case]:
+        if self._open(TIME, again):
+            counts = self._marks(case, TIME, again)
+            yield from variations.later(case, counts, not self.request.foreign)
 
-    def _in_other_shapes(self, case: Case) -> Iterator[Case]:
-        if self._open(SIZE) and not self.request.shapes:
-            sizes = (
-                x
-                for x in sorted(self._marks(case, SIZE))
-                if x in self._marks(case, SIZE)
-            )
+    def _in_other_shapes(self, case: Case, again: bool = False) -> Iterator[Case]:
+        if self._open(SIZE, again) and not self.request.shapes:
+            # A size is passed over once those before it have shown all that it would.
+            marks = functools.partial(self._marks, case, SIZE, again)
+            sizes = (size for size in sorted(marks()) if size in marks())
             yield from variations.in_other_shapes(case, sizes, self.roles.has_matrices)
 
     def _with_edits(self, case: Case) -> Case:
@@ -302,7 +301,7 @@ class Search:
         space, terms = self.space, sum(1 for _ in self.roles.terms)
         while case.shapes:
             weight = sum(1 + math.prod(shape) / 5000 for shape in case.shapes)
-            self._effort += len(case.calls) * weight * (terms + 30)
+            self._effort += len(case.calls) * weight * (terms + 60)
             try:
                 return Recording(self.program, case, torch.float64)
             except Misfit as misfit:

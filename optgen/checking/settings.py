@@ -149,8 +149,8 @@ class Space:
                 continue
             options = [x for x in self.roles.options[name] if x != value]
             if isinstance(value, tuple):
-                for part in (index for index, x in enumerate(value) if x is None):
-                    yield [Change(name, x, part) for x in _SMALL[:2]]
+                for unset in (index for index, x in enumerate(value) if x is None):
+                    yield [Change(name, x, unset) for x in _SMALL[:2]]
                 options = [
                     x
                     for x in options

@@ -69,7 +69,7 @@ def _entrants(
                 Row(device, name, obstacle), options, () if obstacle else dtypes
             )
             continue
-        compiled = dtypes if compile_all else (torch.float32,)
+        compiled: Sequence[torch.dtype] = dtypes if compile_all else (torch.float32,)
         if _compiler_is_on():
             yield Entrant(Row(device, name), options, compiled, compiled=True)
         else:

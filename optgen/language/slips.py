@@ -168,7 +168,6 @@ class _Logic:
     def follow(self, block: Block) -> Iterator[SpecWarning]:
         for statement in walk(block):
             expr, position = expression_of(statement), statement.position
-            is_equation = isinstance(statement, Equation)
             as_number = isinstance(statement, Repeat) or (
                 isinstance(statement, Equation) and statement.target in self.stored
             )
@@ -178,7 +177,7 @@ class _Logic:
                     "Python; to choose a value, write `a if test else b`",
                     place,
                 )
-            if is_equation:
+            if isinstance(statement, Equation):
                 self._assign(statement)
 
     def _assign(self, equation: Equation) -> None:
@@ -212,7 +211,7 @@ class _Logic:
         op, args = split(expr)
         if as_number and (made := self._made(expr, position)):
             yield made
-        for index, arg in enumerate(args if op not in _LEAVES else ()):
+        for arg in args if op not in _LEAVES else ():
             is_test = op.startswith("logical_") or op == "where"
             yield from self._numbers(arg, position, not is_test)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .rule import Unsteppable
-from .scalars import Value
+from .scalars import Value, number
 from .stacks import Dim, reduced_axes
 
 Sizes = tuple[int, ...]
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, sizes: Sequence[Value]) -> "Shape":
-        if all(math.isfinite(size) and size > -1 for size in sizes):
+        if all(-1 < number(size) < math.inf for size in sizes):
             return cls(tuple(map(int, sizes)))
         return cls(misfit=f"{tuple(sizes)} are not the sizes of a tensor")
 
@@ -122,7 +122,7 @@ class Shape(NamedTuple):
         return self._resized(result)
 
     def leading(self, count: Value) -> "Shape":
-        if not math.isfinite(count):
+        if not math.isfinite(number(count)):
             return Shape(misfit=f"{count} is not a number of columns")
         *lead, columns = self.sizes or (1,)
         return self._resized((*lead, len(range(columns)[: int(count)])))

@@ -1,15 +1,16 @@
 """`optgen verify` fails wrong code, passes right code, and says what it has not shown."""
 
-import inspect
+import functools
 import re
+import sys
 import textwrap
 
 import pytest
 import torch
 
 from optgen import compiler, operations
-from optgen.checking.agreement import DTYPES
-from optgen.checking.judging import LARGE
+from optgen.checking.agreement import DTYPES, hold
+from optgen.checking.judging import LARGE, Finding
 from optgen.language.reader import read_spec
 from optgen.targets import resolve
 from tests.checker.helpers import checked, checker_for
@@ -74,13 +75,15 @@ def plant(monkeypatch):
 )
 def test_a_wrong_optimizer_fails_in_every_dtype(name, right, wrong, dtype, tmp_path):
     row = checked(name, miscopied(name, right, wrong, tmp_path), dtypes=[dtype])
-    assert row.faults()[dtype].error > LARGE / 10
+    assert re.search("(parameter|shared) .*at step", row.faults()[dtype].fault)
 
 
 def test_a_long_step_shows_in_the_run_with_the_casts_too(tmp_path):
     wrong = miscopied("Muon", "- lr * ratio", "- 1.1 * lr * ratio", tmp_path)
-    row = checked("Muon", wrong, dtypes=[torch.float32])
-    assert row.findings[torch.float32].fault and row.with_casts[torch.float32].fault
+    checker, finding = checker_for("Muon"), Finding()
+    make = functools.partial(compiler.build_class(wrong), **checker.cases[1].settings)
+    hold(checker.judge(1, torch.float32, casts=True), make, finding)
+    assert finding.fault
 
 
 @pytest.mark.parametrize(
@@ -205,7 +208,7 @@ def test_singular_vectors_may_point_either_way(monkeypatch, tmp_path, capsys):
 
     def another_solver(x, **options):
         u, s, vh = svd(x, **options)
-        sign = -1 if "runtime" in str(inspect.stack()[2].filename) else 1
+        sign = -1 if "runtime" in sys._getframe(2).f_code.co_filename else 1
         return sign * u, s, sign * vh
 
     monkeypatch.setattr(torch.linalg, "svd", another_solver)

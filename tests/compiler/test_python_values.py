@@ -1,11 +1,9 @@
 """Where a spec is also Python, it has Python's value, or is refused."""
 
-import textwrap
-
 import pytest
 import torch
 
-from optgen import SpecError, State, optimizer, reshape, shape
+from optgen import SpecError, optimizer
 from optgen.checking.reference import Reference
 from optgen.specs.muon import orthogonalized
 from tests.compiler.helpers import first_step, load, variants

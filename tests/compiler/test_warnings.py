@@ -1,15 +1,13 @@
 """A slip, or Python that means something else here, gets a warning. `§` marks its place."""
 
-import warnings
-
 import pytest
 
-from optgen import SpecError, SpecWarning, specs
+from optgen import SpecWarning, specs
 from optgen.compiler import analyse
 from optgen.language.declarations import Patch
+from optgen.targets import resolve
 from tests.compiler.helpers import optgen, spec_file
 from tests.support import SPECS, algorithm
-from optgen.targets import resolve
 
 IMPORTS = "from sympy import sqrt\nfrom optgen import State, mean, norm, numel, optimizer, shape\n"
 HELPER = "def doubled(x):\n    x *= §2\n    return x\n"
