@@ -31,6 +31,8 @@ _FEW_SHAPES = ((5, 5), (7,), (3, 7), (6, 2, 2))
 _LARGE_SHAPES = ((257, 259), (70001,), (3, 3))
 """Past the sizes at which implementations pack small tensors, or use threads."""
 _LARGE_MATRICES = ((64, 64), (56, 72), (72, 56))
+_LARGE = 100_000
+"""Elements in a case."""
 _EFFORT = 300_000
 """Terms that may be evaluated in looking for what is still missing: a few seconds."""
 
@@ -74,6 +76,8 @@ class Search:
         for case, _ in self._kept:
             late = [count for count in case.counts if count > STEPS]
             counts = [*range(1, steps + 1), *late] if steps else case.counts
+            if not self.request.shapes and sum(map(math.prod, case.shapes)) > _LARGE:
+                counts = case.counts  # It is there for its size, and each step is kept.
             if self.request.foreign:
                 counts = list(range(1, max(counts) + 1))
             found.append(self._with_edits(case.with_counts(counts)))
@@ -115,7 +119,7 @@ class Search:
     ) -> Case:
         foreign, own = self.request.foreign, list(self.request.shapes)
         if own:  # Each several times, as parameters differ in the size of their values.
-            is_large = sum(map(math.prod, own)) > 1 << 17
+            is_large = sum(map(math.prod, own)) > _LARGE
             shapes = own * (1 if is_large else math.ceil(len(shapes) / len(own)))
         elif foreign:  # Few classes are written for a parameter with no dimensions.
             shapes = [shape for shape in shapes if shape]
@@ -212,8 +216,9 @@ class Search:
         for seed in itertools.count(3):
             case = self._small(chance.choice(self._kept)[0])
             for _ in range(chance.randint(2, 4)):
-                case = chance.choice(list(self._neighbours(case, {DATA})))
-            self._effort += 1000
+                neighbours = list(self._neighbours(case, {DATA}))
+                self._effort += 50 * len(neighbours)
+                case = chance.choice(neighbours)
             yield case.but(data=dataclasses.replace(case.data, seed=seed))
 
     def _neighbours(self, case: Case, sources: set[str]) -> Iterator[Case]:
@@ -281,6 +286,10 @@ class Search:
 
     def _try(self, case: Case, keep: bool = False) -> None:
         """With `keep`, the case is taken even if it does nothing new."""
+        if (
+            self._effort > 10 * _EFFORT and not keep
+        ):  # The user's shapes are very large.
+            return
         if repr(case) in self._tried or not self.admission.allows(case.settings):
             return
         self._tried.add(repr(case))
