@@ -5,11 +5,16 @@ from collections.abc import Collection, Sequence
 from optgen import support
 from optgen.backends.module import BACK_ENDS, optimizer_source
 from optgen.backends.names import Names
+from optgen.backends.plain.module import (
+    PLAIN_IMPLEMENTATIONS,
+    PLAIN_IMPORTS,
+    plain_code,
+)
 from optgen.ir.algorithm import Algorithm, lower
 from optgen.language.declarations import Definition
 from optgen.language.program import Program
 from optgen.language.reader import read_spec
-from optgen.output.linking import class_placeholder, link
+from optgen.output.linking import class_placeholder, link, link_plain
 from optgen.output.loaded import load_class
 
 IMPLEMENTATIONS = tuple(BACK_ENDS)
@@ -42,3 +47,24 @@ def build_class(spec: Definition | Program) -> type:
     return load_class(
         module_source([spec], spec.name.lower(), "optgen.runtime"), spec.name
     )
+
+
+def plain_source(
+    specs: Sequence[Definition], only: Collection[str] = PLAIN_IMPLEMENTATIONS
+) -> str:
+    """An unformatted module that needs no runtime."""
+    classes, names = [spec.name for spec in specs], Names(reserved=())
+    prefixes = [f"_{names.fresh(name.lower())}" for name in classes]
+    code = plain_code(
+        [analyse(spec) for spec in specs],
+        [class_placeholder(index) for index in range(len(specs))],
+        prefixes if len(specs) > 1 else [""],
+        only,
+    )
+    return link_plain(code, classes, PLAIN_IMPORTS)
+
+
+def build_plain_class(
+    spec: Definition, only: Collection[str] = PLAIN_IMPLEMENTATIONS
+) -> type:
+    return load_class(plain_source([spec], only), spec.name)

@@ -9,7 +9,12 @@ from pathlib import Path
 
 from optgen import support
 from optgen.backends.templates import exported, render
-from optgen.compiler import IMPLEMENTATIONS, module_source
+from optgen.compiler import (
+    IMPLEMENTATIONS,
+    PLAIN_IMPLEMENTATIONS,
+    module_source,
+    plain_source,
+)
 from optgen.errors import OptgenError
 from optgen.output.folder import Files, stamps_in
 from optgen.output.stamps import fingerprint, stamped
@@ -22,8 +27,20 @@ _RUNTIME = "_runtime"
 class Options:
     out: Path
     single_file: bool = False
-    only: Collection[str] = IMPLEMENTATIONS
+    only: Collection[str] | None = None
     header: Path | None = None
+    plain: bool = False
+
+    @property
+    def offered(self) -> Collection[str]:
+        return PLAIN_IMPLEMENTATIONS if self.plain else IMPLEMENTATIONS
+
+    def source(self, file: SpecFile) -> str:
+        only = self.offered if self.only is None else self.only
+        if self.plain:
+            return plain_source(file.specs, only)
+        runtime = None if self.single_file else f".{_RUNTIME}"
+        return module_source(file.specs, file.module, runtime, only)
 
     @functools.cached_property
     def notice(self) -> str:
@@ -45,9 +62,10 @@ class Options:
             target,
             "--out",
             ".",
-            *["--single-file"] * self.single_file,
         ]
-        if set(self.only) != set(IMPLEMENTATIONS):
+        if self.plain or self.single_file:
+            words.append("--plain" if self.plain else "--single-file")
+        if self.only is not None and set(self.only) != set(self.offered):
             words += [
                 "--only",
                 ",".join(name for name in IMPLEMENTATIONS if name in self.only),
@@ -93,7 +111,7 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
     """Every file that this call is answerable for. Other modules in the folder stay."""
     files: dict[str, str | None] = {}
     classes: dict[str, tuple[str, ...]] = {}
-    version = "" if options.single_file else _support_version()
+    version = "" if options.single_file or options.plain else _support_version()
     sources: dict[str, Path] = {}
     for file in spec_files:
         name = f"{file.module}.py"
@@ -106,12 +124,6 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
                 f"{options.out / name} would overwrite its own spec; choose another --out"
             )
         classes[name] = tuple(spec.name for spec in file.specs)
-        source = module_source(
-            file.specs,
-            file.module,
-            None if options.single_file else f".{_RUNTIME}",
-            options.only,
-        )
         target = (
             classes[name][0]
             if file.path.resolve().parent == CATALOGUE
@@ -119,7 +131,7 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         )
         origin = f"the spec {', '.join(classes[name])}"
         files[name] = stamped(
-            _formatted(source),
+            _formatted(options.source(file)),
             origin,
             options.command(target),
             options.notice,

@@ -20,7 +20,7 @@ from optgen.ir.stages import from_kernel
 from optgen.ir.statements import Body, Branch, Let, is_total, live_after_each
 from optgen.operations import COMMUTATIVE, OPERATIONS
 
-_OUTSIDE = frozenset(["<outside>"])
+OUTSIDE = frozenset(["<outside>"])
 _METHODS = {
     "maximum": "clamp_min",
     "minimum": "clamp_max",
@@ -31,7 +31,7 @@ _KEYWORDS = {"add_scaled": "alpha=", "addcmul": "value=", "addcdiv": "value="}
 _COMPOUND = ("lerp", "add_scaled", "addcmul", "addcdiv", "square", "reciprocal")
 
 
-class _Operand(NamedTuple):
+class Operand(NamedTuple):
     """A variable, a scalar's code, or a result that only its one user will read."""
 
     text: str
@@ -64,9 +64,13 @@ def _reads(node: Node) -> list[Node]:
 
 class InPlaceWriter(GraphWriter):
     def __init__(
-        self, algorithm: Algorithm, host: Callable[[Node], Code], lists: bool
+        self,
+        algorithm: Algorithm,
+        host: Callable[[Node], Code],
+        lists: bool,
+        identifiers: Names | None = None,
     ) -> None:
-        super().__init__(algorithm, Names(), host)
+        super().__init__(algorithm, identifiers or Names(), host)
         self.lists = lists
         self.tensors = [
             algorithm.param,
@@ -76,7 +80,7 @@ class InPlaceWriter(GraphWriter):
         self.small = [slot.variable for slot in algorithm.small_slots]
         names = [self.variable(node) for node in self.tensors + self.small]
         self.homes = {names[0], *names[2 : len(self.tensors)]}
-        self.borrowed = {names[1]: _OUTSIDE}
+        self.borrowed = {names[1]: OUTSIDE}
         self.declared = set(names)
         self.temporaries: list[str] = []
         self.holding: set[str] = set()
@@ -176,7 +180,7 @@ class InPlaceWriter(GraphWriter):
         roots = (
             self.borrowed.get(result.text, frozenset()) | {result.text}
             if result.role == "variable"
-            else _OUTSIDE
+            else OUTSIDE
         )
         self.borrowed.pop(target, None)
         if not owned:
@@ -210,7 +214,7 @@ class InPlaceWriter(GraphWriter):
         del self.known[node.args[0]]
         return code
 
-    def _writable(self, operand: _Operand, reads: int) -> bool:
+    def _writable(self, operand: Operand, reads: int) -> bool:
         """Whether an operation that reads `operand` so many times may overwrite it."""
         name = operand.text
         if operand.role != "variable":
@@ -227,14 +231,14 @@ class InPlaceWriter(GraphWriter):
             and self.unread[name] == reads
         )
 
-    def _consume(self, operands: list[_Operand]) -> None:
+    def _consume(self, operands: list[Operand]) -> None:
         for operand in operands:
             if operand.role == "variable":
                 self.unread[operand.text] -= 1
             else:
                 self.busy.discard(operand.text)
 
-    def _new_result(self, text: str, role: str = "result") -> _Operand:
+    def _new_result(self, text: str, role: str = "result") -> Operand:
         name = self.target
         if not name or name in self.homes or name in self.busy or self.unread[name]:
             name = next((t for t in self.temporaries if t not in self.busy), "")
@@ -242,17 +246,17 @@ class InPlaceWriter(GraphWriter):
             self.temporaries.append(name := self.names.fresh("tmp"))
         self.busy.add(name)
         self._bind(name, text)
-        return _Operand(name, role)
+        return Operand(name, role)
 
-    def _operand(self, node: Node) -> _Operand:
+    def _operand(self, node: Node) -> Operand:
         if node.kind is Kind.PARAM:
             return self._tensor(node)
         text = self.code(node).text
-        return _Operand(
+        return Operand(
             text if node.kind is Kind.HOST else f"stack.scalars({text})", "scalar"
         )
 
-    def _operands(self, nodes: list[Node]) -> list[_Operand]:
+    def _operands(self, nodes: list[Node]) -> list[Operand]:
         """Those that read the target come last, so that it can be overwritten."""
 
         def lateness(index: int) -> tuple[bool, int]:
@@ -264,9 +268,9 @@ class InPlaceWriter(GraphWriter):
         }
         return [found[index] for index in range(len(nodes))]
 
-    def _tensor(self, node: Node) -> _Operand:
+    def _tensor(self, node: Node) -> Operand:
         if node.op == "var":
-            return _Operand(self.variable(node), "variable")
+            return Operand(self.variable(node), "variable")
         if node.op == "spread":
             return self._new_result(super().operation(node).text, "view")
         in_place = node.op in _COMPOUND or OPERATIONS[node.op].foreach
@@ -295,14 +299,14 @@ class InPlaceWriter(GraphWriter):
             return self._new_result(self._call(method, arguments))
         self.lines.append(self._call(f"{method}_", arguments))
         self.busy.add(arguments[0])
-        return _Operand(arguments[0], "result")
+        return Operand(arguments[0], "result")
 
     def _call(self, method: str, arguments: list[str]) -> str:
         if self.lists:
             return f"torch._foreach_{method}({', '.join(arguments)})"
         return f"{arguments[0]}.{method}({', '.join(arguments[1:])})"
 
-    def _by_tensor(self, node: Node) -> _Operand:
+    def _by_tensor(self, node: Node) -> Operand:
         """An operation that has no `_foreach` form, with the conditions inside it."""
         leaves: list[Node] = []
 

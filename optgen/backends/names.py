@@ -10,10 +10,8 @@ from optgen.ir.nodes import ONE, ZERO, Node
 from optgen.language.printing import display_name
 from optgen.support import generated_vocabulary
 
-_PYTHON = {
-    "s", "at", "group", "stack", "run", "zero", "switches", "rows_suffice", "count",
-    "index", "l", "I", "O", *keyword.kwlist, *keyword.softkwlist, *dir(builtins),
-}  # fmt: skip
+_PYTHON = {"l", "I", "O", *keyword.kwlist, *keyword.softkwlist, *dir(builtins)}
+_RUNTIME = "s at group stack run zero switches rows_suffice count index".split()
 _KERNEL = set(
     """auto break case char const continue default do double else enum extern float for
     goto if inline int long register restrict return short signed sizeof static struct
@@ -36,13 +34,21 @@ def _ascii(name: str) -> str:
 
 
 class Names:
-    """Gives each key one identifier that no other has."""
+    """Gives each key one identifier that no other has.
 
-    def __init__(self, kernel: bool = False, taken: Iterable[str] = ()) -> None:
+    Code that does not run on the runtime names what it needs itself, as `reserved`.
+    """
+
+    def __init__(
+        self,
+        kernel: bool = False,
+        taken: Iterable[str] = (),
+        reserved: Iterable[str] | None = None,
+    ) -> None:
         self._kernel = kernel
         self._taken = {
             *_PYTHON,
-            *generated_vocabulary(),
+            *([*_RUNTIME, *generated_vocabulary()] if reserved is None else reserved),
             *taken,
             *(_KERNEL if kernel else ()),
         }

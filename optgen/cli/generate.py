@@ -27,7 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="put the support code inside each module",
     )
+    parser.add_argument(
+        "--plain",
+        action="store_true",
+        help="write each optimizer as a person would, with no support code",
+    )
     add_only(parser)
+    parser.set_defaults(only=None)
     parser.add_argument(
         "--check",
         action="store_true",
@@ -53,7 +59,7 @@ def _generate(options: argparse.Namespace) -> int:
             print(warning, file=sys.stderr)
     files = package_files(
         spec_files,
-        Options(out, options.single_file, options.only, options.header),
+        Options(out, options.single_file, options.only, options.header, options.plain),
     )
     if options.check:
         stale = folder.stale(out, files)

@@ -4,7 +4,7 @@ import builtins
 import io
 import sys
 import tokenize
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from optgen import support
 from optgen.backends.templates import docstring, exported
@@ -35,21 +35,29 @@ def link(
             for name, module in support.homes().items()
             if name in used
         }
+    exports = f"__all__ = {exported(classes + functions)!r}"
+    return _module(f"{exports}\n\n{code}", classes, used, sources)
+
+
+def link_plain(code: str, classes: list[str], imports: Mapping[str, str]) -> str:
+    """A module that needs no runtime. It gets those of `imports` that it uses."""
+    used = support.global_names(code)
+    sources = {name: module for name, module in imports.items() if name in used}
+    return _module(code, classes, used, sources)
+
+
+def _module(
+    code: str, classes: list[str], used: frozenset[str], sources: dict[str, str]
+) -> str:
     clashing = used.intersection(classes)
     sources = {
         name: "builtins" for name in clashing if hasattr(builtins, name)
     } | sources
-    code = _renamed(code, clashing, classes)
     summary = docstring(
         f"{', '.join(classes)}, generated from {'its' if len(classes) == 1 else 'their'} equations."
     )
     return "\n\n".join(
-        [
-            summary,
-            _imports(sources, clashing),
-            f"__all__ = {exported(classes + functions)!r}",
-            code,
-        ]
+        [summary, _imports(sources, clashing), _renamed(code, clashing, classes)]
     )
 
 

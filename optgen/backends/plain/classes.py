@@ -1,0 +1,110 @@
+"""The plain class: its constructor, its checkpoints and its `step`."""
+
+import builtins
+from typing import Any
+
+from optgen.backends import interface
+from optgen.backends.code import python_literal
+from optgen.backends.plain.checks import check_lines
+from optgen.backends.plain.documenting import class_docstring
+from optgen.backends.plain.functions import method_source
+from optgen.backends.plain.numbers import Numbers
+from optgen.backends.plain.states import Allocation, dtype_of
+from optgen.backends.plain.traits import Traits
+from optgen.backends.templates import render
+from optgen.ir.nodes import TRUE
+
+_KEYWORDS = ("maximize", "foreach", "fused", "implementation")
+_MOST_LINES_IN_STEP = 4
+"""A longer allocation gets a method of its own."""
+
+
+def _signature(traits: Traits) -> tuple[str, list[str]]:
+    full = interface.constructor(traits.algorithm)
+    left_out = set(full.keywords) - set(_KEYWORDS)
+    rest = [a for a in full.arguments[2:] if a.partition(":")[0] not in left_out]
+    return full.self_name, [full.self_name, "params: Iterable[Any]", *rest]
+
+
+def _hides_a_name(hyperparameter: str) -> bool:
+    """Whether the constructor's own code may need this name for something else."""
+    needed = hyperparameter in ("torch", "math", "defaults")
+    return needed or hasattr(builtins, hyperparameter) or hyperparameter.startswith("_")
+
+
+def _constructor(traits: Traits) -> dict[str, Any]:
+    hypers = [hyper.name for hyper in traits.program.hyperparameters]
+    hides = any(map(_hides_a_name, hypers))
+    numbers = Numbers(traits, traits.names(), "given" if hides else "", checked=False)
+    numbers.options_are_arguments = True
+    checks = check_lines(numbers, "arguments")
+    # These are the full class's group keys, as checkpoints must have them all.
+    options = {
+        key: key if key in _KEYWORDS else "False"
+        for key in interface.group_keys(traits.algorithm)
+    }
+    constants = traits.program.conventions.group_constants
+    options |= {key: python_literal(value) for key, value in constants.items()}
+    for slot in traits.algorithm.slots:
+        if slot.stored.is_mode or slot.shared and slot.init.op == "const":
+            options[slot.stored.key] = python_literal(slot.init.attr)
+        elif slot.shared:
+            options[slot.stored.key] = f"float({numbers(slot.init).text})"
+    self_name, arguments = _signature(traits)
+    return {
+        "self_name": self_name,
+        "arguments": arguments,
+        "hyperparameters": hypers,
+        "hides_names": hides,
+        "argument_checks": [*numbers.lines(), *checks],
+        "options": options,
+    }
+
+
+def _checks(traits: Traits, when: str) -> list[str]:
+    numbers = Numbers(traits, traits.names(), checked=False)
+    lines = check_lines(numbers, when)
+    return [*numbers.lines(), *lines]
+
+
+def _batch_key(traits: Traits) -> list[str]:
+    """What parameters must agree in, to go through one call."""
+    ops = traits.algorithm.ops
+    key = ["param.device", "param.dtype"]
+    if not traits.reduces:
+        key.append("type(param)")
+    if traits.shaped or ops & {"shape", "numel"}:
+        key.append("param.shape")
+    elif "ndim" in ops:
+        key.append("param.ndim")
+    if "is_sparse" in ops:
+        key.append("param.grad.is_sparse")
+    for slot in traits.number_states:
+        name = repr(slot.stored.key)
+        key.append(f"state[{name}].item()" if slot.exists is TRUE else f"float(state.get({name}, 0))")
+    return key
+
+
+def class_source(traits: Traits, class_name: str) -> str:
+    algorithm, allocation = traits.algorithm, Allocation(traits)
+    allocation_lines = [*allocation.preamble, *allocation.lines]
+    is_short = len(allocation_lines) <= _MOST_LINES_IN_STEP and not allocation.preamble
+    dtypes = {slot.stored.key: dtype_of(traits, slot) for slot in traits.states}
+    return render(
+        "plain/class.py.jinja",
+        traits=traits,
+        class_name=class_name,
+        name=traits.program.name,
+        doc=class_docstring(traits.program, traits.only),
+        **_constructor(traits),
+        parameter_checks=_checks(traits, "parameter"),
+        step_checks=_checks(traits, "step"),
+        allocation=allocation_lines,
+        allocates_in_step=is_short and not traits.program.conventions.eager_state,
+        state_keys=["step", *dtypes],
+        own_dtypes={key: dtype for key, dtype in dtypes.items() if dtype},
+        number_keys=[slot.stored.key for slot in traits.number_states],
+        shared_keys=[slot.stored.key for slot in algorithm.slots if slot.shared],
+        batch_key=_batch_key(traits),
+        methods=[method_source(traits, method) for method in algorithm.methods],
+    )

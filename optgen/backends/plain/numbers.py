@@ -1,0 +1,349 @@
+"""Python for the values that are known before any tensor is read."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from optgen.backends.code import Code, python_literal, python_tuple
+from optgen.backends.names import Names
+from optgen.backends.plain.ranges import Ranges
+from optgen.backends.plain.traits import Traits
+from optgen.errors import SpecError
+from optgen.ir import build
+from optgen.ir.guards import condition
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, const, make, postorder
+from optgen.language.printing import INFIX
+from optgen.language.program import REQUIRED
+
+_HELPERS = {
+    "div": "_divide",
+    "pow": "_power",
+    "sqrt": "_sqrt",
+    "remainder": "_remainder",
+    "floor_divide": "_floor_divide",
+}
+_BUILT_IN = {"maximum": "max", "minimum": "min", "abs": "abs", "atan2": "math.atan2"}
+_KEEP_WHOLE = ("add", "sub", "mul", "neg", "maximum", "minimum")
+_COMPARISON = 4
+
+
+def literal(node: Node) -> Code:
+    value = node.attr
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e6:
+        value = value if str(value) == "-0.0" else int(value)
+    text = python_literal(value)
+    return Code(text, 7) if text.startswith("-") else Code(text)
+
+
+def spec_names(traits: Traits) -> dict[Node, str]:
+    """The hoisted values that keep the name which the spec gives them."""
+    named = dict(traits.algorithm.host_names)
+    for node, name in list(named.items()):
+        if node.op == "where" and node.type is Type.RAW:
+            with contextlib.suppress(SpecError):
+                named.setdefault(build.number(node), name)
+    users = defaultdict(list)
+    for node in traits.algorithm.nodes:
+        for arg in node.args:
+            users[arg].append(node)
+
+    def is_early_return(node: Node) -> bool:
+        same = [u.op == "where" and named.get(u) == named[node] for u in users[node]]
+        return bool(same) and all(same)
+
+    return {
+        node: name
+        for node, name in named.items()
+        if node.args and node.op not in ("number", "tuple") and not is_early_return(node)
+    }
+
+
+class Numbers:
+    """Writes hoisted values for one function. `lines` defines the names that they use.
+
+    `group` is the dict that holds the hyperparameters, or "" where they are the
+    function's own arguments. `param` is a parameter whose shape and dtype count.
+    `checked` says that the spec's asserts have passed.
+    """
+
+    def __init__(
+        self,
+        traits: Traits,
+        names: Names,
+        group: str = "group",
+        param: str = "param",
+        checked: bool = True,
+    ) -> None:
+        self.traits, self.names, self.group, self.param = traits, names, group, param
+        self.guards = traits.algorithm.guards
+        self.ranges = Ranges(traits.algorithm, checked)
+        self.named = spec_names(traits)
+        self.path = TRUE
+        """What the enclosing `if`s have found to hold."""
+        self.shaped_like = f"_real({param})" if traits.complex else param
+        self.options_are_arguments = False
+        self._hypers = {h.name: h for h in traits.program.hyperparameters}
+        self._read: dict[str, str] = {}
+        self._parts: dict[str, dict[int, str]] = {}
+        self._defined: dict[Node, str] = {}
+
+    @contextlib.contextmanager
+    def assuming(self, test: Node, holds: bool = True) -> Iterator[None]:
+        outer = self.path
+        if test.kind is Kind.HOST:
+            guard = self.guards.of(test)
+            guard = guard if holds else self.guards.negate(guard)
+            self.path = self.guards.both(outer, guard)
+        yield
+        self.path = outer
+
+    def implies(self, test: Node) -> bool:
+        """Whether `test` holds wherever the code that is being written runs."""
+        fails = self.guards.negate(self.guards.of(test))
+        return self.guards.both(self.path, fails) is FALSE
+
+    def guard(self, guard: Node) -> Code:
+        """A guard in the spec's own words, where one of its tests is the same."""
+        named = [node for node in self.named if node.type is Type.BOOL]
+        for test in [*named, *self.traits.tests]:
+            if self.guards.of(test) is guard:
+                return self(test)
+            if self.guards.negate(self.guards.of(test)) is guard:
+                return self(build.elementwise("logical_not", test))
+        return self(condition(guard))
+
+    def lines(self) -> list[str]:
+        lines = []
+        for name, hyper in self._hypers.items():
+            if name in self._read:
+                lines.append(self._read[name])
+            if name in self._parts:
+                indices = range(len(hyper.default))
+                parts = [self._parts[name].get(index, "_") for index in indices]
+                values = self._entry(name)
+                if self._holds_numbers(name):
+                    values = f"map(float, {values})"
+                lines.append(f"{python_tuple(parts)[1:-1]} = {values}")
+        return [*lines, *self._defined.values()]
+
+    def __call__(self, node: Node) -> Code:
+        if node not in self.named or self._is_part(node):
+            return self._written(node)
+        name = self.names.of(("host", node), self.named[node])
+        if node not in self._defined:
+            outer, self.path = self.path, TRUE
+            text = self._written(node).text
+            self.path, self._defined[node] = outer, f"{name} = {text}"
+        return Code(name)
+
+    def whole(self, node: Node) -> str:
+        """A size or a count, as an int."""
+        text = self(node).text
+        return text if self._is_whole(node) else f"int({text})"
+
+    def sizes(self, node: Node) -> str:
+        if node.op != "tuple":
+            return self(node).text
+        return python_tuple(map(self.whole, node.args))
+
+    def boolean(self, node: Node) -> Code:
+        """A condition as True or False, where `if` would take any value."""
+        loose = any(n.op in ("truth", "mode", "option") for n in postorder([node]))
+        return Code(f"bool({self(node).text})") if loose else self(node)
+
+    def _is_whole(self, node: Node) -> bool:
+        if node.op == "const":
+            return literal(node).text.lstrip("-").isdigit()
+        divides = node.op in ("floor_divide", "remainder") and self.ranges.is_safe(node)
+        if divides or node.op in _KEEP_WHOLE:
+            return all(map(self._is_whole, node.args))
+        return node.op in ("size", "numel", "ndim")
+
+    def _entry(self, name: str) -> str:
+        return f"{self.group}[{name!r}]" if self.group else name
+
+    def _holds_numbers(self, name: str) -> bool:
+        default = self._hypers[name].default
+        if name in self.traits.nullable or not self.ranges.checked:
+            return False
+        if default is REQUIRED:
+            return name in self.traits.used_as_numbers
+        parts = default if isinstance(default, tuple) else (default,)
+        return all(type(part) in (int, float) for part in parts)
+
+    def _hyper(self, name: str) -> Code:
+        if not self.group or isinstance(self._hypers[name].default, bool | str | tuple):
+            return Code(self._entry(name))
+        local, value = self.names.of(("hyper", name), name), self._entry(name)
+        # A tensor, as a learning rate may be, is read here.
+        value = f"float({value})" if self._holds_numbers(name) else value
+        self._read[name] = f"{local} = {value}"
+        return Code(local)
+
+    def _is_part(self, node: Node) -> bool:
+        """Whether `node` comes of unpacking a hyperparameter that is always a tuple."""
+        if node.op != "item" or [arg.op for arg in node.args] != ["hyper", "const"]:
+            return False
+        whole = node.args[0]
+        tested = make("equals", whole, attr=None, type=Type.BOOL)
+        return whole.attr[1] == "tuple" and tested not in self.traits.nodes
+
+    def _part(self, node: Node) -> Code:
+        name, _, length = node.args[0].attr
+        index = int(node.args[1].attr) % length
+        given = self._hypers[name].parts
+        hint = given[index] if len(given) == length else f"{name}_{index}"
+        hint = self.traits.algorithm.host_names.get(node, hint)
+        local = self.names.of(("part", name, index), hint)
+        self._parts.setdefault(name, {})[index] = local
+        return Code(local)
+
+    def _may_be_none(self, node: Node) -> bool:
+        if node.op == "hyper":
+            unset = node.attr[0] in self.traits.nullable
+        elif self._is_part(node):
+            unset = node.args[0].attr[0] in self.traits.nullable
+        else:
+            unset = True
+        is_set = build.elementwise("ne", node, const(None))
+        is_true = make("truth", node, type=Type.BOOL)
+        return unset and not self.implies(is_set) and not self.implies(is_true)
+
+    def _written(self, node: Node) -> Code:
+        op, args = node.op, node.args
+        if op == "const":
+            return literal(node)
+        if op == "hyper":
+            return self._hyper(node.attr[0])
+        if op == "truth":
+            return self(args[0])
+        if op == "number":
+            return self._number(args[0])
+        if op == "item" and self._is_part(node):
+            return self._part(node)
+        if op == "item":
+            return Code(f"_item({self(args[0]).text}, {self.whole(args[1])})")
+        if op == "tuple":
+            return Code(python_tuple(self(arg).text for arg in args))
+        if op == "equals":
+            return self._equals(node, "is" if node.attr is None else "==")
+        if op == "logical_not" and args[0].op == "equals" and args[0] not in self.named:
+            return self._equals(args[0], "is not" if args[0].attr is None else "!=")
+        if op == "is_tensor":
+            return Code(f"torch.is_tensor({self(args[0]).text})")
+        if op == "size":
+            return self._size(args[1])
+        if op in ("where", "logical_and", "logical_or"):
+            return self._short_circuit(node)
+        if not args:
+            return self._fact(node)
+        return self.arithmetic(node, [self(arg) for arg in args])
+
+    def _number(self, value: Node) -> Code:
+        code = self(value)
+        if self._may_be_none(value):
+            return Code(f"_number({code.text})")
+        is_flag = value.op == "hyper" and value.attr[1] == "bool"
+        return Code(f"float({code.text})") if is_flag else code
+
+    def _equals(self, node: Node, sign: str) -> Code:
+        return Code(f"{self(node.args[0]).within(5)} {sign} {node.attr!r}", _COMPARISON)
+
+    def _size(self, index: Node) -> Code:
+        if index.op == "const":
+            dim = int(index.attr)
+            if self.has_dimensions(dim + 1 if dim >= 0 else -dim):
+                return Code(f"{self.shaped_like}.shape[{dim}]")
+        return Code(f"_size({self.shaped_like}, {self.whole(index)})")
+
+    def has_dimensions(self, count: int) -> bool:
+        """Whether the parameter is sure to have so many, here."""
+        ndim = make("ndim")
+        tests = [("gt", count - 1), ("ge", count), ("eq", count), ("eq", count + 1)]
+        asserted = [r.test for r in self.traits.algorithm.requirements]
+        for op, bound in tests:
+            test = build.elementwise(op, ndim, const(bound))
+            if self.implies(test) or self.ranges.checked and test in asserted:
+                return True
+        return False
+
+    def _fact(self, node: Node) -> Code:
+        if node.op == "step":
+            return Code(self.names.of(node, self.traits.program.step))
+        if node.op == "first":
+            return Code(f"{node.attr!r} in new", _COMPARISON)
+        if node.op in ("mode", "option"):
+            return Code(self.option(node.attr))
+        facts = {
+            "shape": f"{self.shaped_like}.shape",
+            "ndim": f"{self.shaped_like}.ndim",
+            "numel": f"{self.shaped_like}.numel()",
+            "machine_eps": f"torch.finfo({self.param}.dtype).eps",
+            "is_sparse": f"{self.param}.grad.is_sparse",
+        }
+        return Code(facts[node.op])
+
+    def option(self, key: str) -> str:
+        if self.options_are_arguments:
+            return key
+        if key in self.traits.group_keys:
+            return self._entry(key)
+        return f"{self.group}.get({key!r})"
+
+    def _short_circuit(self, node: Node) -> Code:
+        first, *rest = node.args
+        test = self(first)
+        with self.assuming(first, node.op != "logical_or"):
+            second = self(rest[0])
+        if node.op != "where":
+            return self._chained(node) or self.arithmetic(node, [test, second])
+        with self.assuming(first, False):
+            return choice(test, second, self(rest[1]))
+
+    def _chained(self, node: Node) -> Code | None:
+        """`a <= x and x < b` as `a <= x < b`."""
+        left, right = node.args
+        ordered = {left.op, right.op} <= {"lt", "le"} and node.op == "logical_and"
+        if not ordered or left.args[1] is not right.args[0] or left in self.named:
+            return None
+        end = self(right.args[1]).within(5)
+        return Code(f"{self(left).text} {INFIX[right.op][1]} {end}", _COMPARISON)
+
+    def arithmetic(self, node: Node, args: Sequence[Code]) -> Code:
+        """One operation on Python numbers, which never raises."""
+        op, listed = node.op, ", ".join(arg.text for arg in args)
+        if op == "where":
+            return choice(*args)
+        if op == "logical_not":
+            return Code(f"not {args[0].within(5)}", 3)
+        if op == "neg":
+            return Code(f"-{args[0].within(8)}", 7)
+        if op == "square" and listed.isidentifier():
+            return Code(f"{listed} * {listed}", 6)
+        if op in ("square", "sign"):
+            return Code(f"_{op}({listed})")
+        if op in _BUILT_IN:
+            return Code(f"{_BUILT_IN[op]}({listed})")
+        if op in _HELPERS and not self.ranges.is_safe(node):
+            return Code(f"{_HELPERS[op]}({listed})")
+        if op == "pow":
+            return Code(f"{args[0].within(9)} ** {args[1].within(7)}", 8)
+        if op in INFIX:
+            return infix(op, *args)
+        if self.ranges.is_safe(node):
+            return Code(f"math.{op}({listed})")
+        return Code(f"_apply({op!r}, {listed})")
+
+
+def infix(op: str, left: Code, right: Code) -> Code:
+    strength, sign = INFIX[op]
+    first = left.within(strength + 1 if strength == _COMPARISON else strength)
+    if op == "logical_or":  # Brackets save the reader from ranking `and` and `or`.
+        first = left.within(3) if left.strength == 2 else first
+        return Code(f"{first} or {right.within(3)}", strength)
+    second = right.within(strength if op == "logical_and" else strength + 1)
+    return Code(f"{first} {sign} {second}", strength)
+
+
+def choice(test: Code, chosen: Code, other: Code) -> Code:
+    return Code(f"{chosen.within(1)} if {test.within(1)} else {other.text}", 0)

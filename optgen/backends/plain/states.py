@@ -1,0 +1,157 @@
+"""How the plain class allocates its states, and how its functions get at them."""
+
+from dataclasses import dataclass
+
+from optgen.backends.code import indented
+from optgen.backends.plain.expressions import ExpressionWriter
+from optgen.backends.plain.numbers import Numbers
+from optgen.backends.plain.statements import may_be_view
+from optgen.backends.plain.tidying import MAXIMIZE
+from optgen.backends.plain.traits import Traits, declared
+from optgen.ir.algorithm import Slot
+from optgen.ir.nodes import TRUE, ZERO, Kind, Node, postorder, tensor_args
+
+_REDUCED_DIM = {"row": -1, "column": -2}
+
+
+@dataclass(frozen=True)
+class Access:
+    """A state, as the templates see it."""
+
+    name: str
+    key: str
+    kind: str
+    """"param" or "shaped" for a tensor; "scalar", "number" or "shared" for one value."""
+    stored: str
+    """Its tensor, in terms of `state` and `param`; None where the state is absent."""
+    optional: bool
+    changes: bool
+    aliased: bool
+    """Whether another state ends as a view of it, so that it must be read as a copy."""
+
+
+def viewed(node: Node) -> list[Node]:
+    """The variables whose memory `node` may share."""
+    nodes = postorder([node], lambda n: tensor_args(n) if may_be_view(n) else ())
+    return [n for n in nodes if n.op == "var"]
+
+
+def _stored(slot: Slot) -> str:
+    key = slot.stored.key
+    text = f"state[{key!r}]" if slot.exists is TRUE else f"state.get({key!r})"
+    if slot.shared or declared(slot).keepdim:
+        return text
+    return f"_unsqueezed({text}, param, {_REDUCED_DIM[declared(slot).shape]})"
+
+
+def _only_chooses(node: Node) -> bool:
+    nodes = postorder([node], lambda n: tensor_args(n) if may_be_view(n) else ())
+    return all(n.op == "where" or not may_be_view(n) for n in nodes)
+
+
+def accesses(writer: ExpressionWriter) -> list[Access]:
+    algorithm, traits = writer.algorithm, writer.traits
+    aliased = set()
+    for slot in algorithm.small_slots:
+        result = algorithm.results[slot.variable]
+        harmless = {slot.variable} if _only_chooses(result) else set()
+        aliased |= set(viewed(result)) - harmless
+    found = []
+    for slot in algorithm.tensor_slots + algorithm.small_slots:
+        variable = slot.variable
+        kind = "number" if slot in traits.number_states else variable.kind.name.lower()
+        found.append(
+            Access(
+                name=writer.variable(variable),
+                key=slot.stored.key,
+                kind="shared" if slot.shared else kind,
+                stored=_stored(slot),
+                optional=slot.exists is not TRUE,
+                changes=algorithm.results[variable] is not variable,
+                aliased=variable in aliased and variable.kind is not Kind.PARAM,
+            )
+        )
+    return found
+
+
+def dtype_of(traits: Traits, slot: Slot) -> str | None:
+    """The code for a state's dtype, where that may differ from its parameter's."""
+    asked, kind = declared(slot).dtype, slot.variable.kind
+    if kind is Kind.SCALAR and asked == "float64":
+        return "torch.float64"
+    if asked == "default":
+        default = "torch.promote_types(torch.get_default_dtype(), torch.float32)"
+        may_be_complex = traits.complex and kind is Kind.PARAM
+        return f"param.dtype if param.is_complex() else {default}" if may_be_complex else default
+    if kind is Kind.SCALAR:
+        return "torch.promote_types(param.dtype.to_real(), torch.float32)"
+    return asked and f"torch.promote_types(param.dtype, torch.{asked})"
+
+
+class Allocation:
+    """`lines` add to `state` what it lacks, after `preamble`."""
+
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+        self.numbers = Numbers(traits, traits.names())
+        self._dtypes = {dtype_of(traits, slot) for slot in traits.states} - {None}
+        self.lines: list[str] = []
+        if traits.step:
+            zero = "0" if traits.step == "int" else 'torch.zeros((), dtype=torch.float32, device="cpu")'
+            self.lines += ['if "step" not in state:', f'    state["step"] = {zero}']
+        for slot in traits.states:
+            if slot.exists.op == "const" and slot.exists is not TRUE:
+                continue
+            test = f"{slot.stored.key!r} not in state"
+            if slot.exists is not TRUE:
+                test = f"{self.numbers.guard(slot.exists).within(2)} and {test}"
+            self.lines += [f"if {test}:", *indented(self._first_value(slot))]
+        self.preamble = self.numbers.lines()
+        if len(self._dtypes) == 1:
+            self.preamble.append(f"state_dtype = {next(iter(self._dtypes))}")
+
+    def _first_value(self, slot: Slot) -> list[str]:
+        traits, init = self.traits, slot.init
+        entry, dtype = f"state[{slot.stored.key!r}]", dtype_of(traits, slot)
+        dtype = "state_dtype" if dtype and len(self._dtypes) == 1 else dtype
+        typed = f", dtype={dtype}" if dtype else ""
+        if slot in traits.number_states:
+            return [f'{entry} = torch.tensor({self.numbers(init).text}{typed}, device="cpu")']
+        if init is traits.algorithm.param:
+            return [f"{entry} = param.to({dtype}, copy=True)" if dtype else f"{entry} = param.clone()"]
+        if slot.variable.kind is Kind.PARAM:
+            lines = [f"{entry} = torch.zeros_like(param{typed})"]
+            target = f"_real({entry})" if traits.complex else entry
+        else:
+            lines = [f"{entry} = param.new_zeros({self._shape(slot)}{typed})"]
+            target = entry if declared(slot).keepdim else _stored(slot)
+        if init is ZERO:
+            return lines
+        *setup, value = self._value(init)
+        return [*lines, *setup, f"{target}[...] = {value}"]
+
+    def _shape(self, slot: Slot) -> str:
+        state = declared(slot)
+        if slot.sizes:
+            return self.numbers.sizes(slot.sizes)
+        if state.shape == "scalar":
+            return "()"
+        return f"_reduced_shape(param, {_REDUCED_DIM[state.shape]}, keepdim={state.keepdim})"
+
+    def _value(self, init: Node) -> list[str]:
+        """The lines that a first value needs, and then its code."""
+        algorithm = self.traits.algorithm
+        writer = ExpressionWriter(algorithm, self.numbers.names, self.numbers)
+        (code,) = writer.values([init])
+        nodes, lines = postorder([init]), []
+        if init.kind > Kind.HOST:
+            lines.append("dtype = torch.promote_types(param.dtype.to_real(), torch.float32)")
+        if any(node is algorithm.param or node.op == "spread" for node in nodes):
+            lines.append(f"[{writer.p}] = _load([param], dtype)")
+        if algorithm.grad in nodes:
+            g, grad = writer.variable(algorithm.grad), "param.grad"
+            if self.traits.program.conventions.eager_state:
+                grad = "torch.zeros_like(param) if param.grad is None else param.grad"
+            lines.append(f"[{g}] = _load([{grad}], dtype)")
+            lines.append(f"{g} = -{g} if {self.numbers(MAXIMIZE).text} else {g}")
+        return [*lines, *writer.lines, code.text]
