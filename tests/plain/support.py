@@ -67,7 +67,9 @@ def contents(optimizer):
 
 
 def assert_same_bits(ours, theirs):
-    (our_groups, our_states), (their_groups, their_states) = map(contents, (ours, theirs))
+    (our_groups, our_states), (their_groups, their_states) = map(
+        contents, (ours, theirs)
+    )
     exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
     torch.testing.assert_close(params_of(ours), params_of(theirs), **exactly)
     torch.testing.assert_close(our_states, their_states, **exactly)
@@ -78,7 +80,11 @@ def assert_same_bits(ours, theirs):
 def assert_bit_equal(spec, cls, settings, dtype, steps=4, **more):
     for name in ("single", "foreach"):
         ours, theirs = (
-            run(spec, started(spec, each, settings, dtype, implementation=name, **more), range(steps))
+            run(
+                spec,
+                started(spec, each, settings, dtype, implementation=name, **more),
+                range(steps),
+            )
             for each in (cls, spec.build())
         )
         assert_same_bits(ours, theirs)

@@ -1,11 +1,11 @@
 """The spec's asserts, as `if`s that raise."""
 
 from optgen.backends.plain.numbers import Numbers
+from optgen.backends.plain.traits import KEYWORDS
 from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, leaves
 from optgen.ir.lower_expressions import Requirement
-from optgen.ir.nodes import FALSE, TRUE, Node, postorder, with_args
-from optgen.operations import LOGIC
+from optgen.ir.nodes import TRUE, Node, postorder
 
 _ESCAPES = {"{": "{{", "}": "}}", '"': '\\"'}
 
@@ -21,36 +21,32 @@ def _when(requirement: Requirement) -> str:
     return "parameter" if inputs & {*SHAPE_FACTS, "machine_eps"} else "arguments"
 
 
-def _without_options(test: Node, offered: set[str]) -> Node:
-    """`test`, where each option that the plain class lacks is off."""
-    done: dict[Node, Node] = {}
-    for node in postorder([test]):
-        args = [done[arg] for arg in node.args]
-        if node.op == "option" and node.attr not in offered:
-            done[node] = FALSE
-        elif node.op in LOGIC:
-            done[node] = build.elementwise(node.op, *args)
-        else:
-            done[node] = build.where(*args) if node.op == "where" else with_args(node, args)
-    return done[test]
-
-
 def check_lines(numbers: Numbers, when: str) -> list[str]:
     """The checks that can be made on the "arguments", of a "parameter" or at a "step"."""
-    traits, lines = numbers.traits, []
-    offered = {"maximize", "implementation", *traits.only}
-    for requirement in traits.algorithm.requirements:
-        test = _without_options(requirement.test, offered)
-        if _when(requirement) != when or test is TRUE:
+    lines = []
+    for requirement in numbers.traits.algorithm.requirements:
+        test = requirement.test
+        options = {node.attr for node in postorder([test]) if node.op == "option"}
+        # An assert on a keyword that the plain class lacks is about the full class.
+        if _when(requirement) != when or test is TRUE or options - set(KEYWORDS):
             continue
-        if test.op == "logical_not":
-            fails = numbers(test.args[0]).text
-        else:
-            fails = f"not {numbers(test).within(4)}"
         error = "RuntimeError" if when == "step" else "ValueError"
         *setup, message = _message(numbers, requirement)
-        lines += [f"if {fails}:", *setup, f"    raise {error}({message})"]
+        lines += [
+            f"if {_failure(numbers, test)}:",
+            *setup,
+            f"    raise {error}({message})",
+        ]
     return lines
+
+
+def _failure(numbers: Numbers, test: Node) -> str:
+    if test.op == "where" and test.args[2] is build.elementwise(
+        "logical_not", test.args[1]
+    ):
+        a, b = (numbers.boolean(arg).within(5) for arg in test.args[:2])
+        return f"{a} != {b}"
+    return numbers(build.elementwise("logical_not", test)).text
 
 
 def _message(numbers: Numbers, requirement: Requirement) -> list[str]:
@@ -67,21 +63,25 @@ def _message(numbers: Numbers, requirement: Requirement) -> list[str]:
             text = name
         return f"{{{text}{suffix}}}"
 
-    parts = requirement.message or (f"need {requirement.text}",)
-    pieces = [_escaped(p) if isinstance(p, str) else field(p) for p in parts]
+    if requirement.message:
+        parts = requirement.message
+        if not _values(requirement):
+            return [repr("".join(map(str, parts)))]
+        pieces = [_escaped(p) if isinstance(p, str) else field(p) for p in parts]
+        return [*setup, f'f"{"".join(pieces)}"']
     got = []
-    shown = postorder(_values(requirement))
     for node in postorder([requirement.test]):
-        if node.op == "hyper" and node not in shown:
+        if node.op == "hyper":
             name = node.attr[0]
             is_local = numbers(node).text == name
             got.append(f"{{{name}=}}" if is_local else f"{name}={field(node, '!r')}")
-    if leaves(requirement.test) & SHAPE_FACTS and not any(n.op == "shape" for n in shown):
+    if leaves(requirement.test) & SHAPE_FACTS:
         got.append(f"shape {{tuple({numbers.param}.shape)}}")
-    if not got and not shown:
-        return [repr("".join(map(str, parts)))]
-    ending = f", got {', '.join(got)}" if got else ""
-    return [*setup, f'f"{"".join(pieces)}{ending}"']
+    # The constructor's own test says it best, as it has the arguments' names.
+    rule = requirement.text if numbers.group else numbers(requirement.test).text
+    if not got:
+        return [repr(f"need {rule}")]
+    return [*setup, f'f"need {_escaped(rule)}, got {", ".join(got)}"']
 
 
 def _escaped(text: str) -> str:

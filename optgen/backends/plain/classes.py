@@ -10,18 +10,19 @@ from optgen.backends.plain.documenting import class_docstring
 from optgen.backends.plain.functions import method_source
 from optgen.backends.plain.numbers import Numbers
 from optgen.backends.plain.states import Allocation, dtype_of
-from optgen.backends.plain.traits import Traits
+from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.backends.templates import render
 from optgen.ir.nodes import TRUE
 
-_KEYWORDS = ("maximize", "foreach", "fused", "implementation")
-_MOST_LINES_IN_STEP = 4
+_WIDEST_DISPLAY = 69
+"""A longer dict gets a line for each entry."""
+_MOST_LINES_IN_STEP = 8
 """A longer allocation gets a method of its own."""
 
 
 def _signature(traits: Traits) -> tuple[str, list[str]]:
     full = interface.constructor(traits.algorithm)
-    left_out = set(full.keywords) - set(_KEYWORDS)
+    left_out = set(full.keywords) - set(KEYWORDS)
     rest = [a for a in full.arguments[2:] if a.partition(":")[0] not in left_out]
     return full.self_name, [full.self_name, "params: Iterable[Any]", *rest]
 
@@ -38,18 +39,12 @@ def _constructor(traits: Traits) -> dict[str, Any]:
     numbers = Numbers(traits, traits.names(), "given" if hides else "", checked=False)
     numbers.options_are_arguments = True
     checks = check_lines(numbers, "arguments")
-    # These are the full class's group keys, as checkpoints must have them all.
-    options = {
-        key: key if key in _KEYWORDS else "False"
-        for key in interface.group_keys(traits.algorithm)
-    }
-    constants = traits.program.conventions.group_constants
-    options |= {key: python_literal(value) for key, value in constants.items()}
+    shared = {}
     for slot in traits.algorithm.slots:
         if slot.stored.is_mode or slot.shared and slot.init.op == "const":
-            options[slot.stored.key] = python_literal(slot.init.attr)
+            shared[slot.stored.key] = python_literal(slot.init.attr)
         elif slot.shared:
-            options[slot.stored.key] = f"float({numbers(slot.init).text})"
+            shared[slot.stored.key] = f"float({numbers(slot.init).text})"
     self_name, arguments = _signature(traits)
     return {
         "self_name": self_name,
@@ -57,8 +52,35 @@ def _constructor(traits: Traits) -> dict[str, Any]:
         "hyperparameters": hypers,
         "hides_names": hides,
         "argument_checks": [*numbers.lines(), *checks],
-        "options": options,
+        "defaults": _defaults(traits, hides, shared),
     }
+
+
+def _display(entries: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{key!r}: {code}" for key, code in entries.items()) + "}"
+
+
+def _defaults(traits: Traits, hides: bool, shared: dict[str, str]) -> list[str]:
+    """The full class's group keys, which a checkpoint must have, as dicts of one kind each."""
+    program, keys = traits.program, interface.group_keys(traits.algorithm)
+    own = [] if hides else program.hyperparameters
+    numbers = {h.name: h.name for h in own if not isinstance(h.default, bool)}
+    switches = {h.name: h.name for h in own if isinstance(h.default, bool)}
+    switches |= {key: key for key in keys if key == "maximize"}
+    constants = program.conventions.group_constants
+    kinds = [
+        switches,
+        {key: key for key in keys if key in ("foreach", "fused")},
+        {key: "False" for key in keys if key not in KEYWORDS},
+        {key: python_literal(value) for key, value in constants.items()},
+        shared,
+    ]
+    if hides or len(_display(numbers)) > _WIDEST_DISPLAY:
+        numbers, kinds[0] = numbers | switches, {}
+    first = _display(numbers)
+    if hides:
+        first = f"given | {first}" if numbers else "given"
+    return [first, *map(_display, filter(None, kinds))]
 
 
 def _checks(traits: Traits, when: str) -> list[str]:
@@ -81,7 +103,11 @@ def _batch_key(traits: Traits) -> list[str]:
         key.append("param.grad.is_sparse")
     for slot in traits.number_states:
         name = repr(slot.stored.key)
-        key.append(f"state[{name}].item()" if slot.exists is TRUE else f"float(state.get({name}, 0))")
+        key.append(
+            f"state[{name}].item()"
+            if slot.exists is TRUE
+            else f"float(state.get({name}, 0))"
+        )
     return key
 
 

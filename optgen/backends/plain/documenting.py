@@ -3,6 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
+from sympy import Expr
+
+from optgen.language.expressions import split
 from optgen.language.printing import block_lines, equation_text, expression_text
 from optgen.language.program import (
     Block,
@@ -32,6 +35,15 @@ def _first_equation(block: Block) -> str:
     return next(map(equation_text, equations), "")
 
 
+def _chosen_by(name: str, expr: Expr) -> Expr | None:
+    """The first `a if name else b` within `expr`."""
+    op, args = split(expr)
+    if op == "where" and split(args[0]) == ("symbol", (name,)):
+        return expr
+    inner = (_chosen_by(name, arg) for arg in args if isinstance(arg, Expr))
+    return next((found for found in inner if found is not None), None)
+
+
 def _role(program: Program, hyper: Hyperparameter) -> str:
     """What a hyperparameter does, in the words of the first equation that reads it."""
     names, parts = {hyper.name}, ""
@@ -53,6 +65,8 @@ def _role(program: Program, hyper: Hyperparameter) -> str:
             names.add(statement.target)
             parts = parts or f"({', '.join(hyper.parts)})" if hyper.parts else ""
             continue
+        if (chosen := _chosen_by(hyper.name, statement.value)) is not None:
+            return f"Chooses `{expression_text(chosen)}`."
         return f"{parts}, as in `{lines[0]}`." if parts else f"As in `{lines[0]}`."
     for state in program.stored:
         if hyper.name in {symbol.name for symbol in state.init.free_symbols}:
@@ -69,15 +83,10 @@ def _explanation(program: Program, hyper: Hyperparameter) -> str:
 def _choices(only: Sequence[str]) -> dict[str, str]:
     if len(only) == 1:
         return {"foreach, fused, implementation": f'This file has only "{only[0]}".'}
-    does = {
-        "single": '"single" (a tensor at a time)',
-        "foreach": '"foreach" (many at a time)',
-        "fused": '"fused" (by torch.compile)',
-    }
-    *others, last = (does[name] for name in only)
+    *others, last = (f'"{name}"' for name in only)
     default = "foreach" if "foreach" in only else "single"
     return {
-        "implementation": f'{", ".join(others)} or {last}. The default is "{default}".',
+        "implementation": f'{", ".join(others)} or {last}; by default "{default}".',
         "foreach, fused": "The same choice, as torch spells it.",
     }
 

@@ -13,7 +13,17 @@ from optgen.backends.plain import forms
 from optgen.backends.plain.forms import Form, Rank
 from optgen.backends.plain.numbers import Numbers, choice, infix
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.nodes import ONE, TRUE, ZERO, Kind, Node, Type, make, postorder, tensor_args
+from optgen.ir.nodes import (
+    ONE,
+    TRUE,
+    ZERO,
+    Kind,
+    Node,
+    Type,
+    make,
+    postorder,
+    tensor_args,
+)
 from optgen.ir.rewrites import addmm
 from optgen.operations import COMPARISONS, DECOMPOSITIONS, OPERATIONS
 
@@ -50,6 +60,9 @@ class ExpressionWriter(GraphWriter):
         self.carried: dict[Node, list[str]] = {}
         self.assigning: Node | None = None
         self.p = self.variable(algorithm.param)
+
+    def variable(self, node: Node) -> str:
+        return super().variable(self.traits.namesakes.get(node, node))
 
     def form(self, node: Node) -> Form:
         return forms.form_of(node, self.forms)
@@ -88,7 +101,9 @@ class ExpressionWriter(GraphWriter):
         if node.op in ("spread", "lift"):
             return self._as_tensor(node.args[0], node.kind)
         if node.op == "fit":
-            return method(self.code(node.args[0]), f"expand_as({self.code(node.args[1]).text})")
+            return method(
+                self.code(node.args[0]), f"expand_as({self.code(node.args[1]).text})"
+            )
         if node.op == "tuple":
             return Code(python_tuple(self.code(arg).text for arg in node.args))
         return self._matrix_operation(node)
@@ -158,11 +173,17 @@ class ExpressionWriter(GraphWriter):
         elif kind is Kind.SHAPED:
             code = method(code, "to(dtype)")
         if kind is Kind.SHAPED:
-            return method(code, "expand(len(params), *[1] * dims)") if self.lists else code
+            return (
+                method(code, "expand(len(params), *[1] * dims)") if self.lists else code
+            )
         if self.lists:
             return call("_spread_each", code, self.p)
         reshaped = node.op == "reshape" and node.args[1].op == "shape"
-        return code if reshaped and not self.traits.casts else call("_spread", code, self.p)
+        return (
+            code
+            if reshaped and not self.traits.casts
+            else call("_spread", code, self.p)
+        )
 
     def _reduction(self, node: Node) -> Code:
         (op, dim), (operand,) = node.attr, node.args
@@ -185,9 +206,17 @@ class ExpressionWriter(GraphWriter):
         if not self.lists:
             return call("_norm", x) if op == "norm" else method(x, f"{op}()")
         if operand.kind is Kind.SHAPED:
-            return call("_norm_of_each", x) if op == "norm" else call("_reduce_each", function, x)
+            return (
+                call("_norm_of_each", x)
+                if op == "norm"
+                else call("_reduce_each", function, x)
+            )
         each = call("_norms", x) if op == "norm" else f"[x.{op}() for x in {x.text}]"
-        return call("_stack", each, "dims") if self.traits.shaped else call("torch.stack", each)
+        return (
+            call("_stack", each, "dims")
+            if self.traits.shaped
+            else call("torch.stack", each)
+        )
 
     def _matrix(self, node: Node) -> Code:
         code = self.code(node)
@@ -196,10 +225,23 @@ class ExpressionWriter(GraphWriter):
     def _matrix_operation(self, node: Node) -> Code:
         op, first = node.op, node.args[0]
         if op == "eye":
-            eye = call("torch.eye", self.numbers.whole(first), "dtype=dtype", "device=param.device")
-            return method(eye, "expand(len(params), *[1] * (dims - 2), -1, -1)") if self.lists else eye
+            eye = call(
+                "torch.eye",
+                self.numbers.whole(first),
+                "dtype=dtype",
+                "device=param.device",
+            )
+            return (
+                method(eye, "expand(len(params), *[1] * (dims - 2), -1, -1)")
+                if self.lists
+                else eye
+            )
         if op == "whole":
-            return call("_stack", self.code(first), "dims") if self.lists else self.code(first)
+            return (
+                call("_stack", self.code(first), "dims")
+                if self.lists
+                else self.code(first)
+            )
         if op == "transpose":
             return method(self._matrix(first), "mT")
         if op == "matmul":
@@ -262,7 +304,11 @@ class ExpressionWriter(GraphWriter):
         inner.lists = self.lists
         carried = []
         for holder, first in zip(loop.carried, args, strict=False):
-            if first is self.assigning and len(loop.carried) == 1 and args.count(first) == 1:
+            if (
+                first is self.assigning
+                and len(loop.carried) == 1
+                and args.count(first) == 1
+            ):
                 carried.append(self.variable(first))
             else:
                 carried.append(self.names.fresh(holder.attr[0]))
@@ -270,7 +316,9 @@ class ExpressionWriter(GraphWriter):
             inner.known[holder] = Code(carried[-1])
             inner.forms[holder] = self.form(first)._replace(is_number=False)
         for holder, value in zip(loop.free, args[len(carried) :], strict=True):
-            inner.known[holder], inner.forms[holder] = self.code(value), self.form(value)
+            inner.known[holder], inner.forms[holder] = self.code(value), self.form(
+                value
+            )
             if not inner.known[holder].text.isidentifier():
                 name = self.names.fresh(f"{holder.attr[0]}_values")
                 self.lines.append(f"{name} = {inner.known[holder].text}")
@@ -286,7 +334,10 @@ class ExpressionWriter(GraphWriter):
         rounds = self.numbers.whole(count)
         if self.need.get(node, TRUE) is not TRUE:
             rounds += f" if {self.numbers.guard(self.need[node]).within(1)} else 0"
-        self.lines += [f"for {index} in range({rounds}):", *indented([*inner.lines, update])]
+        self.lines += [
+            f"for {index} in range({rounds}):",
+            *indented([*inner.lines, update]),
+        ]
         self.carried[node] = carried
         for place, holder in enumerate(loop.carried):
             result = make("result", node, attr=place, kind=holder.kind)

@@ -84,7 +84,9 @@ def _elementwise(node: Node, args: list[Form]) -> Form:
     if node.op == "where" and args[0].is_number:
         lifted = Form(dtype=WORKING)
         pairs = zip(node.args[1:], args[1:], strict=True)
-        return either(*(form if arm.kind is node.kind else lifted for arm, form in pairs))
+        return either(
+            *(form if arm.kind is node.kind else lifted for arm, form in pairs)
+        )
     dtypes = []
     for arg, form in zip(node.args, args, strict=True):
         if arg.kind >= Kind.SHAPED:

@@ -2,23 +2,16 @@
 
 from dataclasses import dataclass
 
-from optgen import support
-from optgen.backends.code import function
 from optgen.backends.plain import forms
 from optgen.backends.plain.expressions import ExpressionWriter
 from optgen.backends.plain.kernels import FusedWriter
 from optgen.backends.plain.numbers import Numbers
 from optgen.backends.plain.statements import StatementWriter
 from optgen.backends.plain.states import Access, accesses, viewed
-from optgen.backends.plain.traits import Traits
+from optgen.backends.plain.traits import Traits, names_read
 from optgen.backends.templates import render
 from optgen.ir.algorithm import LoweredMethod
 from optgen.ir.nodes import make, postorder
-
-
-def names_read(lines: list[str]) -> frozenset[str]:
-    """The names that `lines` read and do not set."""
-    return support.global_names(function("_", [], "None", lines))
 
 
 def step_function(traits: Traits, implementation: str) -> str:
@@ -28,7 +21,6 @@ def step_function(traits: Traits, implementation: str) -> str:
     writer = fused or StatementWriter(numbers, lists)
     equations = writer.equations()
     states = accesses(writer)
-    stacks = any(state.kind in ("shaped", "scalar") for state in states)
     return render(
         f"plain/{implementation}.py.jinja",
         traits=traits,
@@ -39,7 +31,7 @@ def step_function(traits: Traits, implementation: str) -> str:
         states=states,
         equations=equations,
         reads_gradient=algorithm.grad in traits.variables_read,
-        needs_dims=stacks or "dims" in names_read(equations),
+        used=names_read([*numbers.lines(), *equations]),
         shaped_like=numbers.shaped_like,
         kernels=fused.kernels if fused else [],
     )
@@ -55,6 +47,7 @@ class MethodSource:
     p: str
     states: list[Access]
     lines: list[str]
+    uses_dtype: bool
     results: dict[str, str]
     """The new value of each stored tensor that it changes."""
 
@@ -69,9 +62,15 @@ def method_source(traits: Traits, method: LoweredMethod) -> MethodSource:
             writer.forms[variable] = forms.NUMBER
     values = {v: value for v, value in method.results.items() if value is not v}
     results = {}
-    for (variable, value), code in zip(values.items(), writer.values(list(values.values())), strict=True):
+    for (variable, value), code in zip(
+        values.items(), writer.values(list(values.values())), strict=True
+    ):
         # All values are computed before any is stored, so none may be another's tensor.
-        text = f"{code.within(9)}.clone()" if set(viewed(value)) - {variable} else code.text
+        text = (
+            f"{code.within(9)}.clone()"
+            if set(viewed(value)) - {variable}
+            else code.text
+        )
         own = states.get(variable)
         if own and own.optional:
             text = f"None if {own.stored} is None else {text}"
@@ -86,5 +85,6 @@ def method_source(traits: Traits, method: LoweredMethod) -> MethodSource:
         p=writer.p,
         states=[state for variable, state in states.items() if variable in nodes],
         lines=writer.lines,
+        uses_dtype="dtype" in names_read([*writer.lines, *results.values()]),
         results=results,
     )

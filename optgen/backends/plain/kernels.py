@@ -11,14 +11,24 @@ from dataclasses import dataclass
 
 from optgen.backends.code import Code, indented
 from optgen.backends.inplace import OUTSIDE
-from optgen.backends.names import describe
+from optgen.backends.names import Names, describe
 from optgen.backends.plain import forms
 from optgen.backends.plain.expressions import ExpressionWriter, call, method
 from optgen.backends.plain.numbers import Numbers, literal
-from optgen.backends.plain.statements import StatementWriter
+from optgen.backends.plain.statements import StatementWriter, without_echoes
 from optgen.backends.plain.tidying import MAXIMIZE, reads, remarks
 from optgen.ir.guards import atoms
-from optgen.ir.nodes import ONE, TRUE, Kind, Node, Type, make, postorder, tensor_args, with_args
+from optgen.ir.nodes import (
+    ONE,
+    TRUE,
+    Kind,
+    Node,
+    Type,
+    make,
+    postorder,
+    tensor_args,
+    with_args,
+)
 from optgen.ir.stages import is_literal
 from optgen.ir.statements import (
     Body,
@@ -34,6 +44,7 @@ from optgen.ir.statements import (
 
 _FEWEST_OPERATIONS = 3
 """A shorter run gains nothing from being compiled."""
+_LONGEST_NAME = 28
 
 
 @dataclass(frozen=True)
@@ -78,11 +89,15 @@ class FusedWriter(StatementWriter):
             return True
         if isinstance(step, Let):
             nodes = postorder([step.value], tensor_args)
-            absent = [s.variable for s in self.algorithm.small_slots if s.exists is not TRUE]
+            absent = [
+                s.variable for s in self.algorithm.small_slots if s.exists is not TRUE
+            ]
             outside = any(_stays_outside(node) or node in absent for node in nodes)
             return step.target.kind is Kind.PARAM and not outside
         # A kernel computes both arms of a test that is no switch, so both must have their states.
-        deciding = {atom for slot in self.algorithm.slots for atom in atoms(slot.exists)}
+        deciding = {
+            atom for slot in self.algorithm.slots for atom in atoms(slot.exists)
+        }
         tested = atoms(self.algorithm.guards.of(step.test))
         can_choose = self.is_switch(step.test) or deciding.isdisjoint(tested)
         return can_choose and all(map(self._fits_kernel, step.then + step.otherwise))
@@ -100,14 +115,31 @@ class FusedWriter(StatementWriter):
                 held = make("var", attr=(name, 0), kind=node.kind, type=node.type)
                 parts.append(Let(held, node))
                 return held
-            return with_args(node, map(rest, node.args)) if node.kind is Kind.PARAM else node
+            return (
+                with_args(node, map(rest, node.args))
+                if node.kind is Kind.PARAM
+                else node
+            )
 
         if _stays_outside(step.value):
             return [step]
         value = rest(step.value)
         if not parts:
             return [step]
-        return [*remarks(step.comments), *parts, dataclasses.replace(step, value=value, comments=())]
+        return [
+            *remarks(step.comments),
+            *parts,
+            dataclasses.replace(step, value=value, comments=()),
+        ]
+
+    def _depends(self, later: Body, earlier: Body) -> bool:
+        def overlap(a: set[Node], b: set[Node]) -> bool:
+            return bool(set(map(self.variable, a)) & set(map(self.variable, b)))
+
+        written = targets(earlier)
+        return overlap(reads(later), written) or overlap(
+            targets(later), reads(earlier) | written
+        )
 
     def _runs(self, body: Body) -> list[Body]:
         """Runs of steps that fit a kernel, and others. Those go first, where they may."""
@@ -121,8 +153,7 @@ class FusedWriter(StatementWriter):
             elif self._fits_kernel(step):
                 run += unit
             else:
-                touched = reads(run) | targets(run)
-                if is_total(step) or reads(unit) & targets(run) or targets(unit) & touched:
+                if is_total(step) or self._depends(unit, run):
                     done, run = [*done, run], ()
                 done.append(unit)
         return [steps for steps in (*done, run + notes) if steps]
@@ -141,29 +172,48 @@ class FusedWriter(StatementWriter):
         def names(nodes: set[Node] | frozenset[Node]) -> list[str]:
             found = {self.variable(node) for node in nodes if node.kind is Kind.PARAM}
             stored = [self.variable(node) for node in self.tensors]
-            return [name for name in stored if name in found] + sorted(found - set(stored))
+            return [name for name in stored if name in found] + sorted(
+                found - set(stored)
+            )
 
         changed = names(targets(run))
         written = [self.p, *(n for n in changed if n in self.homes and n != self.p)]
         results = [n for n in names(targets(run) & live) if n not in self.homes]
-        read = [n for n in names(live_before(run, live & targets(run))) if n not in written]
+        read = [
+            n for n in names(live_before(run, live & targets(run))) if n not in written
+        ]
         for name in names(live_before(run, live)):
             if self.borrowed.get(name, frozenset()) & set(changed) & self.homes:
                 self._bind(name, f"{name}.clone()")
                 del self.borrowed[name]
         kernel = _KernelWriter(self, set(changed), bool(results))
         kernel.body(run, live)
-        title = self.names.of(("kernel", len(self.kernels)), f"fused_{_last_target(run, self)}")
-        title = f"{self.traits.prefix}_{title}"
-        optional = {self.variable(s.variable) for s in self.algorithm.tensor_slots if s.exists is not TRUE}
-        arguments = [f"{n}: {'Any' if n in optional else 'Tensor'}" for n in written + read]
-        arguments += [f"{n}: {'bool' if n in kernel.switches else 'Tensor'}" for n in kernel.given]
-        self.kernels.append(KernelSource(title, arguments, kernel.lines, results))
+        number = f"_{len(self.kernels) + 1}" if self.kernels else ""
+        title = f"{self.traits.prefix}_kernel{number}"
+        optional = {
+            self.variable(s.variable)
+            for s in self.algorithm.tensor_slots
+            if s.exists is not TRUE
+        }
+        arguments = [
+            f"{n}: {'Any' if n in optional else 'Tensor'}" for n in written + read
+        ]
+        lines = without_echoes(kernel.lines)
+        self.kernels.append(
+            KernelSource(title, [*arguments, "given: Any"], lines, results)
+        )
         given = [f"{name}={text}" for name, text in kernel.given.items()]
-        launch = call("_launch", title, f"[{', '.join(written)}]", f"[{', '.join(read)}]", *given)
-        self.lines.append(f"[{', '.join(results)}] = {launch.text}" if results else launch.text)
+        launch = call(
+            "_launch", title, f"[{', '.join(written)}]", f"[{', '.join(read)}]", *given
+        )
+        self.lines.append(
+            f"[{', '.join(results)}] = {launch.text}" if results else launch.text
+        )
         for name in results:
-            self.borrowed[name] = OUTSIDE
+            # Several results may be one tensor, so only a lone one may be overwritten.
+            self.borrowed.pop(name, None)
+            if len(results) > 1:
+                self.borrowed[name] = OUTSIDE
         for known in (self.declared, self.bound, self.holding):
             known.update(results)
 
@@ -183,7 +233,7 @@ class _KernelWriter(ExpressionWriter):
         self.caller, self.returns = caller, returns
         self.dtype = f"{self.p}.dtype"
         self.given: dict[str, str] = {}
-        self.switches: set[str] = set()
+        self._given_names = Names(reserved=())
         self._changed = changed & caller.homes
         self._unwritten = set(self._changed)
         self._target = ""
@@ -214,18 +264,26 @@ class _KernelWriter(ExpressionWriter):
         return method(self.code(node), f"expand_as({self.p})")
 
     def _argument(self, node: Node, value: str) -> Code:
-        name = value if value.isidentifier() else self.names.of(("given", node), self._hint(node))
+        hint = value if value.isidentifier() else self._hint(node)
+        name = self._given_names.of(value, hint)
         self.given[name] = value
-        return Code(name)
+        return Code(f"given.{name}")
 
     def _hint(self, node: Node) -> str:
-        if node is MAXIMIZE:
-            return "negated"
-        named = {n: name for n, name in self.algorithm.host_names.items() if n.op != "const"}
+        if node is MAXIMIZE or node is ONE:
+            return "one" if node is ONE else "maximize"
+        named = {
+            n: name for n, name in self.algorithm.host_names.items() if n.op != "const"
+        }
         words = describe(node, named) if node.kind is Kind.HOST else ""
-        if words not in ("", "factor", "condition"):
+        too_long = node.type is not Type.BOOL and len(words) > _LONGEST_NAME
+        if words not in ("", "factor", "condition") and not too_long:
             return words
-        return f"updates_{self._target}" if node.type is Type.BOOL else f"{self._target}_factor"
+        return (
+            f"updates_{self._target}"
+            if node.type is Type.BOOL
+            else f"{self._target}_factor"
+        )
 
     def body(
         self,
@@ -240,14 +298,18 @@ class _KernelWriter(ExpressionWriter):
                 self.lines.append(f"# {step.equation}")
             elif isinstance(step, Let):
                 self.lines += [f"# {comment}" for comment in step.comments]
-                stays = step.target in kept or self.variable(step.target) in self._changed
+                stays = (
+                    step.target in kept or self.variable(step.target) in self._changed
+                )
                 self._let(step, tests if stays else ())
             elif self.caller.is_switch(step.test):
                 self._switch(step, after, tests, kept)
             else:
                 needed = live_before(step.otherwise, after)
                 self.body(step.then, after, (*tests, (step.test, True)), kept | needed)
-                self.body(step.otherwise, after, (*tests, (step.test, False)), kept | after)
+                self.body(
+                    step.otherwise, after, (*tests, (step.test, False)), kept | after
+                )
 
     def _switch(
         self,
@@ -257,16 +319,17 @@ class _KernelWriter(ExpressionWriter):
         kept: frozenset[Node],
     ) -> None:
         self._target = _last_target((branch,), self.caller)
-        name = self.names.of(("switch", branch.test), self._hint(branch.test))
-        self.given[name] = self.numbers.boolean(branch.test).text
-        self.switches.add(name)
+        name = self._argument(branch.test, self.numbers.boolean(branch.test).text).text
         outer, before, unwritten = self.lines, self._unwritten, set()
         for title, arm in ((f"if {name}:", branch.then), ("else:", branch.otherwise)):
             self.lines, self._unwritten = [], set(before)
             self.body(arm, live, tests, kept)
             unwritten |= self._unwritten
             if arm:
-                outer += [title if branch.then else f"if not {name}:", *indented(self.lines)]
+                outer += [
+                    title if branch.then else f"if not {name}:",
+                    *indented(self.lines),
+                ]
         self.lines, self._unwritten = outer, unwritten
 
     def _let(self, let: Let, tests: tuple[tuple[Node, bool], ...]) -> None:
@@ -275,9 +338,11 @@ class _KernelWriter(ExpressionWriter):
         if tests:
             value = self._selected(tests, value, Code(target))
         elif value.text in self._unwritten:
-            self.lines.append("# Inductor would read a mere copy only after the tensor has changed.")
+            self.lines.append(
+                "# Inductor would read a mere copy only after the tensor has changed."
+            )
             value = Code(f"{value.text} * {self._argument(ONE, '1').text}", 6)
-        elif let.value.op == "var" and target not in self._changed:
+        elif let.value.op in ("var", "spread") and target not in self._changed:
             if self.returns or value.text in self._changed:
                 value = method(value, "clone()")
         if target in self._changed:
@@ -286,7 +351,9 @@ class _KernelWriter(ExpressionWriter):
         else:
             self.lines.append(f"{target} = {value.text}")
 
-    def _selected(self, tests: tuple[tuple[Node, bool], ...], new: Code, old: Code) -> Code:
+    def _selected(
+        self, tests: tuple[tuple[Node, bool], ...], new: Code, old: Code
+    ) -> Code:
         for test, holds in reversed(tests):
             arms = (new, old) if holds else (old, new)
             new = call("torch.where", self.code(test), *arms)

@@ -21,6 +21,7 @@ PLAIN_IMPORTS = {
     "Callable": "collections.abc",
     "Generator": "collections.abc",
     "Iterable": "collections.abc",
+    "SimpleNamespace": "types",
     "Any": "typing",
     "NamedTuple": "typing",
     "Tensor": "torch",
@@ -46,6 +47,10 @@ def plain_code(
             Traits(algorithm, chosen, prefix)
             for algorithm, prefix in zip(algorithms, prefixes, strict=True)
         ]
+        # The specs of a module share one helper for their totals.
+        simple = all(spec.simple_totals for spec in specs)
+        for spec in specs:
+            spec.simple_totals = simple
         classes = [class_source(*pair) for pair in zip(specs, class_names, strict=True)]
         functions = [step_function(spec, name) for spec in specs for name in chosen]
     code = "\n\n".join([*classes, *functions])
@@ -60,6 +65,7 @@ def _helpers(code: str, specs: Sequence[Traits], only: Sequence[str]) -> list[st
         complex=any(spec.complex for spec in specs),
         shaped=any(spec.shaped for spec in specs),
         sparse=any(spec.sparse for spec in specs),
+        simple_totals=all(spec.simple_totals for spec in specs),
         casts=any(spec.casts for spec in specs),
         broadcasts=any(spec.algorithm.small_slots for spec in specs),
         optional=any(slot.exists is not TRUE for spec in specs for slot in spec.states),

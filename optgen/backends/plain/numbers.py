@@ -54,7 +54,9 @@ def spec_names(traits: Traits) -> dict[Node, str]:
     return {
         node: name
         for node, name in named.items()
-        if node.args and node.op not in ("number", "tuple") and not is_early_return(node)
+        if node.args
+        and node.op not in ("number", "tuple")
+        and not is_early_return(node)
     }
 
 
@@ -177,6 +179,8 @@ class Numbers:
         local, value = self.names.of(("hyper", name), name), self._entry(name)
         # A tensor, as a learning rate may be, is read here.
         value = f"float({value})" if self._holds_numbers(name) else value
+        if self.traits.is_read_once(name) and self.ranges.checked:
+            return Code(value)
         self._read[name] = f"{local} = {value}"
         return Code(local)
 
@@ -315,7 +319,7 @@ class Numbers:
         if op == "where":
             return choice(*args)
         if op == "logical_not":
-            return Code(f"not {args[0].within(5)}", 3)
+            return Code(f"not {args[0].within(_COMPARISON)}", 3)
         if op == "neg":
             return Code(f"-{args[0].within(8)}", 7)
         if op == "square" and listed.isidentifier():

@@ -1,5 +1,6 @@
 """The body of the single-tensor or the foreach function: the equations, in place."""
 
+import itertools
 import re
 from collections import defaultdict
 
@@ -13,6 +14,7 @@ from optgen.ir import build
 from optgen.ir.nodes import Kind, Node, Type
 from optgen.ir.stages import from_kernel
 from optgen.ir.statements import Body, Branch, Let, Note, Step, live_after_each
+from optgen.operations import DECOMPOSITIONS
 
 _FIRST_BINDING = re.compile("\0(.*?)\0")
 """Marks a place for an annotation. Users' text reaches the code only with escapes."""
@@ -23,7 +25,15 @@ def may_be_view(node: Node) -> bool:
     if node.op == "cast":
         return node.args[1].attr not in ("bfloat16", "float16")
     views = ("whole", "spread", "lift", "fit", "reshape", "transpose", "leading")
-    return node.op in (*views, "where", "loop", "result")
+    if node.op == "result":
+        return node.args[0].op not in DECOMPOSITIONS
+    return node.op in (*views, "where", "loop")
+
+
+def without_echoes(lines: list[str]) -> list[str]:
+    """Drops each equation whose code, on the next line, reads just the same."""
+    pairs = itertools.pairwise([*lines, ""])
+    return [line for line, below in pairs if line.strip() != f"# {below.strip()}"]
 
 
 class StatementWriter(InPlaceWriter, ExpressionWriter):
@@ -37,7 +47,11 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             if slot.shared or slot in self.traits.number_states:
                 self.forms[slot.variable] = forms.NUMBER
             elif slot.variable.kind is Kind.SHAPED:
-                own = Rank.MATRIX if slot.sizes and len(slot.sizes.args) > 1 else Rank.UNKNOWN
+                own = (
+                    Rank.MATRIX
+                    if slot.sizes and len(slot.sizes.args) > 1
+                    else Rank.UNKNOWN
+                )
                 rank = own if slot.sizes else Rank.LIKE_PARAM
                 self.forms[slot.variable] = Form(False, rank, forms.WORKING)
 
@@ -47,7 +61,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
         def annotation(marked: re.Match[str]) -> str:
             return ": Any" if len(self._types[marked[1]]) > 1 else ""
 
-        return [_FIRST_BINDING.sub(annotation, line) for line in self.lines]
+        return without_echoes([_FIRST_BINDING.sub(annotation, x) for x in self.lines])
 
     def _body(self, body: Body, live: frozenset[Node]) -> None:
         for step, after in zip(body, live_after_each(body, live), strict=True):
@@ -84,10 +98,14 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
         }
         merged = {}
         for node in [node for node in forms_a | forms_b if node in live]:
-            merged[node] = forms.either(forms.form_of(node, forms_a), forms.form_of(node, forms_b))
+            merged[node] = forms.either(
+                forms.form_of(node, forms_a), forms.form_of(node, forms_b)
+            )
             for self.lines, self.forms in ((then, forms_a), (otherwise, forms_b)):
                 if self.form(node).is_number and not merged[node].is_number:
-                    self._assign(self.variable(node), self.scalar_tensor(node).text, "tensor")
+                    self._assign(
+                        self.variable(node), self.scalar_tensor(node).text, "tensor"
+                    )
         self.lines, self.forms, self.bound = outer, merged, bound_a & bound_b
         if not _has_code(then):
             test = self.numbers(build.elementwise("logical_not", branch.test))
@@ -101,7 +119,9 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             made_by = "tuple" if text.startswith("torch._foreach_") else "list"
             self._assign(name, text, made_by if self.lists else "tensor")
         elif self._is_number:
-            self._assign(name, text, text)  # An int in one place may be a float in the next.
+            self._assign(
+                name, text, text
+            )  # An int in one place may be a float in the next.
         else:
             self._assign(name, text, "tensor")
 
@@ -115,9 +135,12 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
 
     def _release(self) -> None:
         """All parameters wait at a total at once, so what each keeps there adds up."""
-        if dead := sorted(self.holding & self.bound - self.live - self.homes):
+        if dead := self._dead():
             self.lines.append(f"del {', '.join(dead)}")
             self.bound -= set(dead)
+
+    def _dead(self) -> list[str]:
+        return sorted(self.holding & self.bound - self.live - self.homes)
 
     def operation(self, node: Node) -> Code:
         outer = self._outlives_operands
@@ -143,12 +166,21 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
         It stays unread until the statement ends, so nothing overwrites it before then.
         """
         source = node.args[0]
-        operand = self._tensor(source)
+        if node.op == "reduce" and source.op == "square" and source.args[0].op == "var":
+            name = self.variable(source.args[0])
+            squares = (
+                self._call("mul", [name, name]) if self.lists else f"{name}.square()"
+            )
+            operand = Operand(squares, "result")
+        else:
+            operand = self._tensor(source)
         self.known[source] = Code(operand.text)
         code = ExpressionWriter.operation(self, node)
         del self.known[source]
         is_view = node.op == "whole" and self._outlives_operands and not self.lists
-        return method(code, "clone()") if is_view and self._may_change(operand) else code
+        return (
+            method(code, "clone()") if is_view and self._may_change(operand) else code
+        )
 
     def _may_change(self, operand: Operand) -> bool:
         name = operand.text
@@ -156,25 +188,38 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             return True
         if operand.role != "variable":
             return False
-        return self.borrowed[name] != OUTSIDE if name in self.borrowed else name in self.live
+        return (
+            self.borrowed[name] != OUTSIDE
+            if name in self.borrowed
+            else name in self.live
+        )
 
     def _total(self, node: Node) -> Code:
         op, scope = self.algorithm.totals[node.attr]
         share = self.scalar_tensor(node.args[0])
         if self.lists and node.args[0].op != "reduce":
             share = method(share, "flatten().expand(len(params))")
-        name = self.names.of("share", "share")
-        self._assign(name, method(share, f"{op}()").text if self.lists else share.text, "tensor")
+        text = method(share, f"{op}()").text if self.lists else share.text
+        if self.lists or self._dead():
+            name = self.names.of("share", "share")
+            self._assign(name, text, "tensor")
+            text = name
+        if self.traits.simple_totals:
+            return Code(f"yield {text}")
         among = ["id(group)"] if scope == "group" else []
-        return Code(f"yield {call('_Total', str(node.attr), f'torch.{op}', name, *among).text}")
+        return Code(
+            f"yield {call('_Total', str(node.attr), f'torch.{op}', text, *among).text}"
+        )
 
     def _operand(self, node: Node) -> Operand:
         if node.kind is Kind.PARAM:
             return self._tensor(node)
         code = self._operand_code(node)
         if not self.form(node).is_number:
-            code = code if node.type is Type.BOOL else method(code, "to(dtype)")
-            code = call("_one_for_each", code, "params") if self.lists else code
+            if self.lists:
+                code = call("_one_for_each", code, self.p)
+            elif node.type is not Type.BOOL:
+                code = method(code, "to(dtype)")
         return Operand(code.text, "scalar")
 
     def _by_tensor(self, node: Node) -> Operand:
@@ -204,7 +249,9 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
 def _leaves(node: Node) -> list[Node]:
     found = []
     for arg in node.args:
-        is_condition = arg.kind is Kind.PARAM and arg.type is Type.BOOL and arg.op != "var"
+        is_condition = (
+            arg.kind is Kind.PARAM and arg.type is Type.BOOL and arg.op != "var"
+        )
         found += _leaves(arg) if is_condition else [arg]
     return found
 
@@ -217,6 +264,8 @@ def _else(lines: list[str]) -> list[str]:
     if not _has_code(lines):
         return []
     outermost = [line for line in lines[1:] if not line.startswith(" ")]
-    if lines[0].startswith("if ") and all(x.startswith(("elif ", "else:")) for x in outermost):
+    if lines[0].startswith("if ") and all(
+        x.startswith(("elif ", "else:")) for x in outermost
+    ):
         return [f"el{lines[0]}", *lines[1:]]
     return ["else:", *indented(lines)]

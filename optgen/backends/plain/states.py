@@ -7,7 +7,7 @@ from optgen.backends.plain.expressions import ExpressionWriter
 from optgen.backends.plain.numbers import Numbers
 from optgen.backends.plain.statements import may_be_view
 from optgen.backends.plain.tidying import MAXIMIZE
-from optgen.backends.plain.traits import Traits, declared
+from optgen.backends.plain.traits import Traits, declared, names_read
 from optgen.ir.algorithm import Slot
 from optgen.ir.nodes import TRUE, ZERO, Kind, Node, postorder, tensor_args
 
@@ -82,7 +82,11 @@ def dtype_of(traits: Traits, slot: Slot) -> str | None:
     if asked == "default":
         default = "torch.promote_types(torch.get_default_dtype(), torch.float32)"
         may_be_complex = traits.complex and kind is Kind.PARAM
-        return f"param.dtype if param.is_complex() else {default}" if may_be_complex else default
+        return (
+            f"param.dtype if param.is_complex() else {default}"
+            if may_be_complex
+            else default
+        )
     if kind is Kind.SCALAR:
         return "torch.promote_types(param.dtype.to_real(), torch.float32)"
     return asked and f"torch.promote_types(param.dtype, torch.{asked})"
@@ -97,7 +101,11 @@ class Allocation:
         self._dtypes = {dtype_of(traits, slot) for slot in traits.states} - {None}
         self.lines: list[str] = []
         if traits.step:
-            zero = "0" if traits.step == "int" else 'torch.zeros((), dtype=torch.float32, device="cpu")'
+            zero = (
+                "0"
+                if traits.step == "int"
+                else 'torch.zeros((), dtype=torch.float32, device="cpu")'
+            )
             self.lines += ['if "step" not in state:', f'    state["step"] = {zero}']
         for slot in traits.states:
             if slot.exists.op == "const" and slot.exists is not TRUE:
@@ -116,9 +124,17 @@ class Allocation:
         dtype = "state_dtype" if dtype and len(self._dtypes) == 1 else dtype
         typed = f", dtype={dtype}" if dtype else ""
         if slot in traits.number_states:
-            return [f'{entry} = torch.tensor({self.numbers(init).text}{typed}, device="cpu")']
+            return [
+                f'{entry} = torch.tensor({self.numbers(init).text}{typed}, device="cpu")'
+            ]
         if init is traits.algorithm.param:
-            return [f"{entry} = param.to({dtype}, copy=True)" if dtype else f"{entry} = param.clone()"]
+            return [
+                (
+                    f"{entry} = param.to({dtype}, copy=True)"
+                    if dtype
+                    else f"{entry} = param.clone()"
+                )
+            ]
         if slot.variable.kind is Kind.PARAM:
             lines = [f"{entry} = torch.zeros_like(param{typed})"]
             target = f"_real({entry})" if traits.complex else entry
@@ -144,14 +160,16 @@ class Allocation:
         writer = ExpressionWriter(algorithm, self.numbers.names, self.numbers)
         (code,) = writer.values([init])
         nodes, lines = postorder([init]), []
-        if init.kind > Kind.HOST:
-            lines.append("dtype = torch.promote_types(param.dtype.to_real(), torch.float32)")
+        if "dtype" in names_read([*writer.lines, code.text]):
+            lines.append(
+                "dtype = torch.promote_types(param.dtype.to_real(), torch.float32)"
+            )
         if any(node is algorithm.param or node.op == "spread" for node in nodes):
-            lines.append(f"[{writer.p}] = _load([param], dtype)")
+            lines.append(f"[{writer.p}] = _load([param], param)")
         if algorithm.grad in nodes:
             g, grad = writer.variable(algorithm.grad), "param.grad"
             if self.traits.program.conventions.eager_state:
                 grad = "torch.zeros_like(param) if param.grad is None else param.grad"
-            lines.append(f"[{g}] = _load([{grad}], dtype)")
+            lines.append(f"[{g}] = _load([{grad}], param)")
             lines.append(f"{g} = -{g} if {self.numbers(MAXIMIZE).text} else {g}")
         return [*lines, *writer.lines, code.text]

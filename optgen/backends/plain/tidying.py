@@ -8,13 +8,24 @@ import re
 
 from optgen.ir import build
 from optgen.ir.algorithm import Algorithm, leaves
-from optgen.ir.nodes import TRUE, Kind, Node, Type, make, transform, variables
+from optgen.ir.nodes import (
+    TRUE,
+    Kind,
+    Node,
+    Type,
+    make,
+    postorder,
+    tensor_args,
+    transform,
+    variables,
+)
 from optgen.ir.statements import (
     Body,
     Branch,
     Let,
     Note,
     Step,
+    is_total,
     live_after_each,
     targets,
 )
@@ -27,7 +38,11 @@ _MERE_COPY = re.compile(r"\w+ = \w+(\[\d+\])?")
 def tidied(algorithm: Algorithm) -> Body:
     steps = list(algorithm.body)
     grad = algorithm.grad
-    if steps and isinstance(steps[0], Branch) and "grad_factor" in leaves(steps[0].test):
+    if (
+        steps
+        and isinstance(steps[0], Branch)
+        and "grad_factor" in leaves(steps[0].test)
+    ):
         steps[0] = Branch(MAXIMIZE, (Let(grad, build.elementwise("neg", grad)),), ())
     return _tidied(tuple(steps), frozenset(algorithm.results))
 
@@ -57,8 +72,8 @@ def _is_held(variable: Node) -> bool:
 
 
 def _tidied(body: Body, live: frozenset[Node]) -> Body:
-    steps = _comments_first(body)
-    for remove in (_named_at_source, _used_in_place, _named_at_source):
+    steps = list(map(_as_expression, _comments_first(body)))
+    for remove in (_named_at_source, _used_in_place, _named_at_source, _transposed):
         index = 0
         after = live_after_each(tuple(steps), live)
         while index < len(steps):
@@ -76,6 +91,23 @@ def _tidied(body: Body, live: frozenset[Node]) -> Body:
         )
         for step, rest in zip(steps, after, strict=True)
     )
+
+
+def _as_expression(step: Step) -> Step:
+    """A choice between two scalars or matrices as the `a if test else b` that it was."""
+    if not isinstance(step, Branch) or len(step.then) != 1 or len(step.otherwise) != 1:
+        return step
+    a, b = step.then[0], step.otherwise[0]
+    if not (isinstance(a, Let) and isinstance(b, Let) and _is_preparation(step)):
+        return step
+    target = a.target
+    kinds = {node.kind for node in postorder([a.value, b.value], tensor_args)}
+    if target is not b.target or Kind.PARAM in kinds or target.type is Type.RAW:
+        return step
+    value = make(
+        "where", step.test, a.value, b.value, kind=target.kind, type=target.type
+    )
+    return Let(target, value)
 
 
 def _comments_first(body: Body) -> list[Step]:
@@ -169,7 +201,9 @@ def _used_in_place(
     if not isinstance(let, Let) or not _is_made_up(let.target):
         return None
     several = let.target.type is Type.RAW
-    if let.value.op not in ("var", "result") and not several:
+    chosen = let.value.op == "where" and let.target.kind is Kind.SCALAR
+    chosen = chosen and let.target.attr[0].startswith("choice#")
+    if let.value.op not in ("var", "result") and not (several or chosen):
         return None
     sources = set(variables(let.value))
     for place in range(index + 1, len(steps)):
@@ -189,3 +223,55 @@ def _used_in_place(
         if targets((user,)) & {let.target, *sources}:
             break
     return None
+
+
+def _transposed(
+    steps: list[Step], after: list[frozenset[Node]], index: int
+) -> list[Step] | None:
+    """Repeats a transpose where it is used, as it is only a view."""
+    let, rest = steps[index], tuple(steps[index + 1 :])
+    if (
+        not isinstance(let, Let)
+        or not _is_held(let.target)
+        or let.value.op != "transpose"
+    ):
+        return None
+    source = let.value.args[0]
+    if (
+        source.op != "var"
+        or targets(rest) & {source, let.target}
+        or let.target in after[-1]
+    ):
+        return None
+    repeated = [_substituted(step, let.target, let.value) for step in rest]
+    return [*steps[:index], *remarks(let.comments), *repeated]
+
+
+def namesakes(body: Body, live: frozenset[Node]) -> dict[Node, Node]:
+    """Lowering splits a name that is now like the parameter, and now a matrix, into two
+    variables. These are the pairs that are never needed at once, so can have one name.
+    """
+    assigned = targets(body)
+    pairs = {
+        node: twin
+        for node in assigned
+        if node.kind is Kind.SHAPED
+        if (twin := make("var", attr=node.attr, kind=Kind.PARAM)) in assigned
+    }
+
+    def drop_overlapping(steps: Body, live: frozenset[Node]) -> None:
+        for step, after in zip(steps, live_after_each(steps, live), strict=True):
+            if isinstance(step, Branch):
+                drop_overlapping(step.then, after)
+                drop_overlapping(step.otherwise, after)
+            elif isinstance(step, Let):
+                needed = after | {step.target}
+                if step.target.kind is Kind.PARAM or is_total(step):
+                    needed |= reads((step,))
+                for node, twin in list(pairs.items()):
+                    # At a total, the names of dead tensors are deleted.
+                    if node in needed and (twin in needed or is_total(step)):
+                        del pairs[node]
+
+    drop_overlapping(body, live)
+    return pairs

@@ -3,27 +3,42 @@
 import functools
 from collections.abc import Iterator, Sequence
 
+from optgen import support
 from optgen.backends import interface
+from optgen.backends.code import function
 from optgen.backends.module import reach
 from optgen.backends.names import Names
 from optgen.backends.plain.loops import LoopLabels
-from optgen.backends.plain.tidying import reads, tidied
+from optgen.backends.plain.tidying import namesakes, reads, tidied
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, Slot
-from optgen.ir.nodes import Kind, Node, everything, make, postorder, tensor_args
-from optgen.ir.statements import Body, Branch
+from optgen.ir.nodes import (
+    TRUE,
+    Kind,
+    Node,
+    Type,
+    everything,
+    make,
+    postorder,
+    tensor_args,
+)
+from optgen.ir.statements import Body, Branch, Let
 from optgen.language.declarations import State
 
-_LOCALS = """group param params state states stored dtype dims new known shared grads
-originals results work batches steps_under_way loss closure defaults self
-implementation foreach fused maximize state_dtype given""".split()
-_GLOBALS = "torch math copy functools Any Callable Generator Iterable NamedTuple Tensor".split()
+KEYWORDS = ("maximize", "foreach", "fused", "implementation")
+"""The common keywords that a plain class takes."""
+_LOCALS = """group param params state states stored keys dtype dims new shared grads
+originals results defaults self implementation foreach fused maximize state_dtype given""".split()
+_GLOBALS = "torch math copy functools Any Callable Generator Iterable NamedTuple SimpleNamespace Tensor".split()
 
 
-def _tests(body: Body) -> Iterator[Node]:
+def _values(body: Body) -> Iterator[Node]:
+    """The tests and the right-hand sides."""
     for step in body:
         if isinstance(step, Branch):
             yield step.test
-            yield from _tests(step.then + step.otherwise)
+            yield from _values(step.then + step.otherwise)
+        elif isinstance(step, Let):
+            yield step.value
 
 
 class Traits:
@@ -35,8 +50,14 @@ class Traits:
         conventions, ops = program.conventions, algorithm.ops
         self.body = tidied(algorithm)
         self.loops = LoopLabels(algorithm)
+        self._operations = everything(_values(self.body))
+        self.namesakes = namesakes(self.body, frozenset(algorithm.results))
         self.variables_read = reads(self.body)
-        self.tests = list(_tests(self.body))
+        self.tests = [
+            node
+            for node in _values(self.body)
+            if node.kind is Kind.HOST and node.type is Type.BOOL
+        ]
         asserts = everything(r.test for r in algorithm.requirements)
         self.nodes = frozenset([*algorithm.nodes, *asserts])
         self.nullable = interface.nullable(algorithm)
@@ -46,11 +67,17 @@ class Traits:
         self.casts = "cast" in ops
         self.sparse = conventions.sparse
         own_shapes = any(slot.variable.kind is Kind.SHAPED for slot in self.states)
-        self.complex = conventions.complex and not (own_shapes or algorithm.has_matrices)
+        self.complex = conventions.complex and not (
+            own_shapes or algorithm.has_matrices
+        )
         self.step = conventions.step or ("tensor" if "step" in ops else None)
         self.uses_step, self.uses_first = "step" in ops, "first" in ops
         self.reach = reach(algorithm)
         self.totals = bool(algorithm.flow.totals)
+        sites = algorithm.flow.totals
+        in_step = len(sites) == 1 or all(site.args[1] is TRUE for site in sites)
+        self.simple_totals = in_step and set(algorithm.totals) <= {("sum", "optimizer")}
+        """Whether all parameters that wait at once wait for one sum."""
         self.reduces = self.reach != "element" or self.totals
         self.needs_elements = self.reduces or not ops.isdisjoint(SHAPE_FACTS)
         """Whether a parameter with no elements must be passed over."""
@@ -69,6 +96,18 @@ class Traits:
         for hyper in self.program.hyperparameters:
             names.of(("hyper", hyper.name), hyper.name)
         return names
+
+    def is_read_once(self, hyperparameter: str) -> bool:
+        """Whether one short equation is all that reads it, so that it needs no name."""
+        readers = [
+            node
+            for node in self._operations
+            for arg in node.args
+            if arg.op == "number" and arg.args[0].op == "hyper"
+            if arg.args[0].attr[0] == hyperparameter
+        ]
+        plain = hyperparameter not in self.nullable
+        return plain and [node.kind for node in readers] == [Kind.PARAM]
 
     @functools.cached_property
     def used_as_numbers(self) -> set[str]:
@@ -118,3 +157,8 @@ def declared(slot: Slot) -> State:
     state = slot.stored.declared
     assert isinstance(state, State)
     return state
+
+
+def names_read(lines: list[str]) -> frozenset[str]:
+    """The names that `lines` read and do not set."""
+    return support.global_names(function("_", [], "None", lines))
