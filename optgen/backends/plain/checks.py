@@ -23,13 +23,14 @@ def _when(requirement: Requirement) -> str:
 
 def check_lines(numbers: Numbers, when: str) -> list[str]:
     """The checks that can be made on the "arguments", of a "parameter" or at a "step"."""
-    lines = []
+    lines, made = [], {TRUE}
     for requirement in numbers.traits.algorithm.requirements:
         test = requirement.test
         options = {node.attr for node in postorder([test]) if node.op == "option"}
         # An assert on a keyword that the plain class lacks is about the full class.
-        if _when(requirement) != when or test is TRUE or options - set(KEYWORDS):
+        if _when(requirement) != when or test in made or options - set(KEYWORDS):
             continue
+        made.add(test)
         error = "RuntimeError" if when == "step" else "ValueError"
         *setup, message = _message(numbers, requirement)
         lines += [

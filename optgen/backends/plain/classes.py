@@ -20,10 +20,17 @@ _MOST_LINES_IN_STEP = 8
 """A longer allocation gets a method of its own."""
 
 
+def _without_tensors(argument: str) -> str:
+    declaration, equals, default = argument.partition(" = ")
+    return declaration.replace("float | Tensor", "float") + equals + default
+
+
 def _signature(traits: Traits) -> tuple[str, list[str]]:
     full = interface.constructor(traits.algorithm)
     left_out = set(full.keywords) - set(KEYWORDS)
     rest = [a for a in full.arguments[2:] if a.partition(":")[0] not in left_out]
+    # Any number may be a tensor, but only a learning rate commonly is.
+    rest = [a if a.startswith("lr:") else _without_tensors(a) for a in rest]
     return full.self_name, [full.self_name, "params: Iterable[Any]", *rest]
 
 

@@ -62,7 +62,8 @@ class ExpressionWriter(GraphWriter):
         self.p = self.variable(algorithm.param)
 
     def variable(self, node: Node) -> str:
-        return super().variable(self.traits.namesakes.get(node, node))
+        node = self.traits.namesakes.get(node, node)
+        return self.names.of(node, self.traits.hints.get(node, node.attr[0]))
 
     def form(self, node: Node) -> Form:
         return forms.form_of(node, self.forms)

@@ -251,8 +251,9 @@ class _KernelWriter(ExpressionWriter):
             return literal(node)
         if node.type is not Type.BOOL:
             return self._argument(node, self.caller.code(node).text)
-        value = self.caller._operand_code(node).text
-        value = f"float({value})" if self.caller.form(node).is_number else value
+        value = self.caller.code(node).text
+        if self.caller.form(node).is_number:
+            value = f"1.0 if {self.caller.code(node).within(1)} else 0.0"
         return method(self._argument(node, value), "bool()")
 
     def _beside(self, operand: Node, user: Node) -> Code:

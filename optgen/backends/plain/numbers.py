@@ -237,6 +237,10 @@ class Numbers:
             return Code(f"torch.is_tensor({self(args[0]).text})")
         if op == "size":
             return self._size(args[1])
+        if op == "logical_or" and (member := self._membership(node, "in")):
+            return member
+        if op == "logical_not" and (member := self._membership(args[0], "not in")):
+            return member
         if op in ("where", "logical_and", "logical_or"):
             return self._short_circuit(node)
         if not args:
@@ -252,6 +256,16 @@ class Numbers:
 
     def _equals(self, node: Node, sign: str) -> Code:
         return Code(f"{self(node.args[0]).within(5)} {sign} {node.attr!r}", _COMPARISON)
+
+    def _membership(self, node: Node, sign: str) -> Code | None:
+        """`x == "a" or x == "b"` as `x in ("a", "b")`."""
+        nodes = postorder([node], lambda n: n.args if n.op == "logical_or" else ())
+        tests = [n for n in nodes if n.op != "logical_or"]
+        alike = all(n.op == "equals" and n.args == tests[0].args for n in tests)
+        if len(tests) < 2 or not alike or any(n in self.named for n in nodes):
+            return None
+        options = python_tuple(repr(n.attr) for n in tests)
+        return Code(f"{self(tests[0].args[0]).within(5)} {sign} {options}", _COMPARISON)
 
     def _size(self, index: Node) -> Code:
         if index.op == "const":

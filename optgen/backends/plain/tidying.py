@@ -25,7 +25,6 @@ from optgen.ir.statements import (
     Let,
     Note,
     Step,
-    is_total,
     live_after_each,
     targets,
 )
@@ -205,6 +204,8 @@ def _used_in_place(
     chosen = chosen and let.target.attr[0].startswith("choice#")
     if let.value.op not in ("var", "result") and not (several or chosen):
         return None
+    if let.value.op == "result" and let.value.args[0].op == "loop":
+        return None  # The loop carries its value under this name.
     sources = set(variables(let.value))
     for place in range(index + 1, len(steps)):
         user = steps[place]
@@ -245,33 +246,3 @@ def _transposed(
         return None
     repeated = [_substituted(step, let.target, let.value) for step in rest]
     return [*steps[:index], *remarks(let.comments), *repeated]
-
-
-def namesakes(body: Body, live: frozenset[Node]) -> dict[Node, Node]:
-    """Lowering splits a name that is now like the parameter, and now a matrix, into two
-    variables. These are the pairs that are never needed at once, so can have one name.
-    """
-    assigned = targets(body)
-    pairs = {
-        node: twin
-        for node in assigned
-        if node.kind is Kind.SHAPED
-        if (twin := make("var", attr=node.attr, kind=Kind.PARAM)) in assigned
-    }
-
-    def drop_overlapping(steps: Body, live: frozenset[Node]) -> None:
-        for step, after in zip(steps, live_after_each(steps, live), strict=True):
-            if isinstance(step, Branch):
-                drop_overlapping(step.then, after)
-                drop_overlapping(step.otherwise, after)
-            elif isinstance(step, Let):
-                needed = after | {step.target}
-                if step.target.kind is Kind.PARAM or is_total(step):
-                    needed |= reads((step,))
-                for node, twin in list(pairs.items()):
-                    # At a total, the names of dead tensors are deleted.
-                    if node in needed and (twin in needed or is_total(step)):
-                        del pairs[node]
-
-    drop_overlapping(body, live)
-    return pairs

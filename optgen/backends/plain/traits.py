@@ -9,7 +9,8 @@ from optgen.backends.code import function
 from optgen.backends.module import reach
 from optgen.backends.names import Names
 from optgen.backends.plain.loops import LoopLabels
-from optgen.backends.plain.tidying import namesakes, reads, tidied
+from optgen.backends.plain.tidying import reads, tidied
+from optgen.backends.plain.variables import name_hints, namesakes
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, Slot
 from optgen.ir.nodes import (
     TRUE,
@@ -52,6 +53,7 @@ class Traits:
         self.loops = LoopLabels(algorithm)
         self._operations = everything(_values(self.body))
         self.namesakes = namesakes(self.body, frozenset(algorithm.results))
+        self.hints = name_hints(self.body)
         self.variables_read = reads(self.body)
         self.tests = [
             node
