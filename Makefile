@@ -22,6 +22,7 @@ $(VENV)/.tests: $(VENV)/.optgen requirements/test.txt requirements/peers.txt
 
 generate: $(VENV)/.optgen
 	$(BIN)/optgen generate specs --out generated
+	$(BIN)/optgen generate lion --plain --out examples/vendored
 	mkdir -p build
 	draft=build/catalogue-$$$$.md && $(BIN)/optgen explain specs --markdown > $$draft && \
 		mv $$draft docs/catalogue.md
@@ -79,6 +80,7 @@ bench: $(VENV)/.tests
 	$(BIN)/python -m benchmarks.targets
 
 bench-all: bench
+	$(BIN)/python -m benchmarks.plain
 	$(BIN)/python -m benchmarks.bandwidth
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.peers --plot docs/adamw.png

@@ -14,7 +14,8 @@ from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.backends.templates import render
 from optgen.ir.nodes import TRUE
 
-_WIDEST_DISPLAY = 69
+_TYPED_DEFAULTS = "defaults: dict[str, Any]"
+_WIDEST_DISPLAY = 68
 """A longer dict gets a line for each entry."""
 _MOST_LINES_IN_STEP = 8
 """A longer allocation gets a method of its own."""
@@ -68,7 +69,7 @@ def _display(entries: dict[str, str]) -> str:
 
 
 def _defaults(traits: Traits, hides: bool, shared: dict[str, str]) -> list[str]:
-    """The full class's group keys, which a checkpoint must have, as dicts of one kind each."""
+    """The lines that give each group the full class's keys, which checkpoints need."""
     program, keys = traits.program, interface.group_keys(traits.algorithm)
     own = [] if hides else program.hyperparameters
     numbers = {h.name: h.name for h in own if not isinstance(h.default, bool)}
@@ -87,7 +88,18 @@ def _defaults(traits: Traits, hides: bool, shared: dict[str, str]) -> list[str]:
     first = _display(numbers)
     if hides:
         first = f"given | {first}" if numbers else "given"
-    return [first, *map(_display, filter(None, kinds))]
+    more = [_display(kind) for kind in kinds if kind]
+    if "maximize" in keys and len(more) < 2:
+        whole = " | ".join(["defaults", *more])
+        start = "defaults" if hides or numbers else _TYPED_DEFAULTS
+        return [f"{start} = {first}", f"super().__init__(params, {whole})"]
+    lines = [f"{_TYPED_DEFAULTS} = {first}"]
+    if len(first) <= _WIDEST_DISPLAY and len(lines[0]) > 80:
+        lines = [f"{_TYPED_DEFAULTS} = {{}}", f"defaults |= {first}"]
+    lines += [f"defaults |= {display}" for display in more]
+    if "maximize" not in keys:
+        lines += ["if maximize:", '    defaults["maximize"] = True']
+    return [*lines, "super().__init__(params, defaults)"]
 
 
 def _checks(traits: Traits, when: str) -> list[str]:

@@ -19,7 +19,6 @@ PLAIN_IMPORTS = {
     "math": "",
     "torch": "",
     "Callable": "collections.abc",
-    "Generator": "collections.abc",
     "Iterable": "collections.abc",
     "SimpleNamespace": "types",
     "Any": "typing",

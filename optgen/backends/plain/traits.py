@@ -29,7 +29,7 @@ KEYWORDS = ("maximize", "foreach", "fused", "implementation")
 """The common keywords that a plain class takes."""
 _LOCALS = """group param params state states stored keys dtype dims new shared grads
 originals results defaults self implementation foreach fused maximize state_dtype given""".split()
-_GLOBALS = "torch math copy functools Any Callable Generator Iterable NamedTuple SimpleNamespace Tensor".split()
+_GLOBALS = "torch math copy functools Any Callable Iterable NamedTuple SimpleNamespace Tensor".split()
 
 
 def _values(body: Body) -> Iterator[Node]:
