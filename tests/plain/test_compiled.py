@@ -49,7 +49,9 @@ def test_one_graph_trains_a_network_and_serves_every_other_model_and_schedule():
     shapes = [(300, 300), (1,), (), (2,), (5, 7, 3), (4097,)]
     for settings in ({"weight_decay": 0}, {"betas": (0, 1e-3), "eps": 1, "lr": 1}):
         for dtype in (torch.float32, torch.bfloat16):
-            found = disagreements(spec, cls, settings, dtype, FUSED, shapes=shapes, steps=2)
+            found = disagreements(
+                spec, cls, settings, dtype, FUSED, shapes=shapes, steps=2
+            )
             assert found == {}
     assert compiled_graphs() == before + 1
 
@@ -82,6 +84,8 @@ def test_the_catalogue_agrees_with_the_reference_and_compiles_once(name):
     "old", ["p", "p + 0", "p - 0", "p if on else g", "g if not on else 1 * p"]
 )
 def test_any_spelling_of_an_old_value_is_kept(old, tmp_path):
-    text = OLD_VALUES.replace("old = p", f"old = {old}").replace("0.1)", "0.1, on=True)")
+    text = OLD_VALUES.replace("old = p", f"old = {old}").replace(
+        "0.1)", "0.1, on=True)"
+    )
     spec = load(tmp_path, text)
     assert disagreements(spec, build_plain_class(spec), {}, variants=FUSED) == {}

@@ -38,7 +38,9 @@ def texts(folders):
 
 
 def test_the_files_keep_to_their_line_budgets(folders):
-    lengths = [(name, text.count("\n"), budget) for name, text, budget in texts(folders)]
+    lengths = [
+        (name, text.count("\n"), budget) for name, text, budget in texts(folders)
+    ]
     assert [row for row in lengths if row[1] > row[2]] == []
 
 
@@ -54,7 +56,9 @@ def test_the_class_comes_first_and_explains_each_argument(folders):
 
 
 def test_the_files_need_only_public_torch_and_the_standard_library(folders):
-    packages = {(module or name).split(".")[0] for name, module in PLAIN_IMPORTS.items()}
+    packages = {
+        (module or name).split(".")[0] for name, module in PLAIN_IMPORTS.items()
+    }
     assert packages - sys.stdlib_module_names == {"torch"}
     for _, text, _ in texts(folders):
         assert set(re.findall(r"\.(_[a-z]\w*)", text)) <= {
@@ -70,7 +74,9 @@ def test_a_file_holds_only_what_its_spec_needs(folders):
 
 
 def test_each_equation_stands_in_each_implementation():
-    equations = [s for s in walk(algorithm("AdamW").program.body) if isinstance(s, Equation)]
+    equations = [
+        s for s in walk(algorithm("AdamW").program.body) if isinstance(s, Equation)
+    ]
     source = plain_source([SPECS["AdamW"]])
     counts = [source.count(f"# {equation_text(each)}\n") for each in equations[3:]]
     assert equations[3].target == "p", "those before it are for the asserts"
@@ -81,7 +87,10 @@ def test_a_file_steps_alone_with_no_optgen(tmp_path):
     second = PLAIN.replace("Plain", "Other").replace("/ (sqrt(v) + eps)", "/ norm(g)")
     spec = spec_file(tmp_path, IMPORTS + PLAIN + second)
     assert optgen("generate", spec, "--plain", "--out", tmp_path / "out") == 0
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"__init__.py", "trial.py"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "__init__.py",
+        "trial.py",
+    }
     script = (
         "import sys; sys.modules['optgen'] = None; import torch, trial\n"
         "for cls in (trial.Plain, trial.Other):\n"
@@ -96,7 +105,11 @@ def test_check_force_and_header_work(tmp_path, capsys):
     header.write_text("Copyright Somebody")
     words = ["generate", spec_file(tmp_path, PLAIN), "--plain", "--only", "single"]
     words += ["--out", out, "--header", header]
-    assert [optgen(*words, "--check"), optgen(*words), optgen(*words, "--check")] == [1, 0, 0]
+    assert [optgen(*words, "--check"), optgen(*words), optgen(*words, "--check")] == [
+        1,
+        0,
+        0,
+    ]
     text = (out / "trial.py").read_text()
     assert text.startswith("# Copyright Somebody\n")
     assert "--out . --plain --only single --header ../notice.txt\n" in text

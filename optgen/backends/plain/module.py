@@ -63,7 +63,6 @@ def _helpers(code: str, specs: Sequence[Traits], only: Sequence[str]) -> list[st
         only=only,
         complex=any(spec.complex for spec in specs),
         shaped=any(spec.shaped for spec in specs),
-        sparse=any(spec.sparse for spec in specs),
         simple_totals=all(spec.simple_totals for spec in specs),
         casts=any(spec.casts for spec in specs),
         broadcasts=any(spec.algorithm.small_slots for spec in specs),

@@ -100,13 +100,13 @@ class Allocation:
         self.numbers = Numbers(traits, traits.names())
         self._dtypes = {dtype_of(traits, slot) for slot in traits.states} - {None}
         self.lines: list[str] = []
-        if traits.step:
-            zero = (
-                "0"
-                if traits.step == "int"
-                else 'torch.zeros((), dtype=torch.float32, device="cpu")'
-            )
-            self.lines += ['if "step" not in state:', f'    state["step"] = {zero}']
+        if traits.step == "int":
+            self.lines += ['if "step" not in state:', '    state["step"] = 0']
+        elif traits.step:  # Older checkpoints hold an int.
+            self.lines += [
+                'if not isinstance(state.get("step"), Tensor):',
+                '    state["step"] = torch.tensor(state.get("step", 0)).float()',
+            ]
         for slot in traits.states:
             if slot.exists.op == "const" and slot.exists is not TRUE:
                 continue
@@ -167,9 +167,10 @@ class Allocation:
         if any(node is algorithm.param or node.op == "spread" for node in nodes):
             lines.append(f"[{writer.p}] = _load([param], param)")
         if algorithm.grad in nodes:
-            g, grad = writer.variable(algorithm.grad), "param.grad"
+            g = writer.variable(algorithm.grad)
+            grad = "_dense(param.grad)" if self.traits.sparse else "param.grad"
             if self.traits.program.conventions.eager_state:
-                grad = "torch.zeros_like(param) if param.grad is None else param.grad"
+                grad = f"torch.zeros_like(param) if param.grad is None else {grad}"
             lines.append(f"[{g}] = _load([{grad}], param)")
             lines.append(f"{g} = -{g} if {self.numbers(MAXIMIZE).text} else {g}")
         return [*lines, *writer.lines, code.text]
