@@ -50,7 +50,7 @@ def build_class(spec: Definition | Program) -> type:
 
 
 def plain_source(
-    specs: Sequence[Definition], only: Collection[str] = PLAIN_IMPLEMENTATIONS
+    specs: Sequence[Definition | Program], only: Collection[str] = PLAIN_IMPLEMENTATIONS
 ) -> str:
     """An unformatted module that needs no runtime."""
     classes, names = [spec.name for spec in specs], Names(reserved=())
@@ -65,6 +65,6 @@ def plain_source(
 
 
 def build_plain_class(
-    spec: Definition, only: Collection[str] = PLAIN_IMPLEMENTATIONS
+    spec: Definition | Program, only: Collection[str] = PLAIN_IMPLEMENTATIONS
 ) -> type:
     return load_class(plain_source([spec], only), spec.name)

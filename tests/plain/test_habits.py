@@ -145,6 +145,18 @@ def test_arguments_are_checked(name, keywords, message):
         plain_class(name)([torch.ones(2, 2)], **keywords)
 
 
+def test_groups_must_agree_on_what_feeds_a_shared_number():
+    first, second = random_tensors([(3,), (3,)])
+    groups = [{"params": [first]}, {"params": [second], "d_coef": 2.0, "lr": 0.5}]
+    optimizer, before = plain_class("Prodigy")(groups), first.clone()
+    with pytest.raises(ValueError, match="must agree on .*d_coef"):
+        take_steps(optimizer, range(1))
+    assert torch.equal(first, before) and not optimizer.state
+    optimizer.param_groups[1]["d_coef"] = 1.0
+    take_steps(optimizer, range(1))
+    assert not torch.equal(first, before)
+
+
 def test_a_group_of_the_wrong_shape_is_not_added():
     optimizer = plain_class("Muon")([torch.ones(2, 2)])
     with pytest.raises(ValueError, match="2D"):

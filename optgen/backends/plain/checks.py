@@ -1,11 +1,14 @@
 """The spec's asserts, as `if`s that raise."""
 
+from dataclasses import dataclass
+
 from optgen.backends.plain.numbers import Numbers
-from optgen.backends.plain.traits import KEYWORDS
+from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, leaves
+from optgen.ir.guards import condition
 from optgen.ir.lower_expressions import Requirement
-from optgen.ir.nodes import TRUE, Node, postorder
+from optgen.ir.nodes import TRUE, ZERO, Node, postorder
 
 _ESCAPES = {"{": "{{", "}": "}}", '"': '\\"'}
 
@@ -39,6 +42,33 @@ def check_lines(numbers: Numbers, when: str) -> list[str]:
             f"    raise {error}({message})",
         ]
     return lines
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What every group must compute alike, for each shared number to have one value."""
+
+    lines: list[str]
+    values: list[str]
+    message: str
+
+
+def agreement(traits: Traits) -> Agreement | None:
+    algorithm, numbers = traits.algorithm, Numbers(traits, traits.names())
+    keys, inputs = [], []
+    for slot in traits.shared:
+        for node, guard in algorithm.shared_inputs(slot).items():
+            keys.append(slot.stored.key)
+            inputs.append(build.where(condition(guard), build.number(node), ZERO))
+    if not inputs:
+        return None
+    values = [numbers(node).text for node in dict.fromkeys(inputs)]
+    names = [node.attr[0] for node in postorder(inputs) if node.op == "hyper"]
+    message = (
+        f"all groups share {', '.join(dict.fromkeys(keys))}, "
+        f"so they must agree on {', '.join(names)}"
+    )
+    return Agreement(numbers.lines(), values, message)
 
 
 def _failure(numbers: Numbers, test: Node) -> str:

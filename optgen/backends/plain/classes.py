@@ -5,7 +5,7 @@ from typing import Any
 
 from optgen.backends import interface
 from optgen.backends.code import python_literal
-from optgen.backends.plain.checks import check_lines
+from optgen.backends.plain.checks import agreement, check_lines
 from optgen.backends.plain.documenting import class_docstring
 from optgen.backends.plain.functions import method_source
 from optgen.backends.plain.numbers import Numbers
@@ -144,6 +144,7 @@ def class_source(traits: Traits, class_name: str) -> str:
         **_constructor(traits),
         parameter_checks=_checks(traits, "parameter"),
         step_checks=_checks(traits, "step"),
+        agreement=agreement(traits),
         allocation=allocation_lines,
         allocates_in_step=is_short and not traits.program.conventions.eager_state,
         state_keys=["step", *dtypes],

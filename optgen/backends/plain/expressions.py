@@ -4,6 +4,7 @@ The operations and their order are those of the full class, and so are the bits.
 code may use the locals `param`, `dtype` and, in a stack, `dims`.
 """
 
+import re
 from collections.abc import Sequence
 
 from optgen.backends.code import Code, fill, indented, python_tuple, use_counts
@@ -27,6 +28,7 @@ from optgen.ir.nodes import (
 from optgen.ir.rewrites import addmm
 from optgen.operations import COMPARISONS, DECOMPOSITIONS, OPERATIONS
 
+_ASSIGNMENT = re.compile(r"[\w.]+ = ")
 _CLAMPS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 _FUNCTIONS = {
     "maximum": "torch.maximum({0}, {1})",
@@ -58,6 +60,8 @@ class ExpressionWriter(GraphWriter):
         self.narrowed: set[Node] = set()
         """The scalars whose code has the dtype of the arithmetic already."""
         self.carried: dict[Node, list[str]] = {}
+        self.equations_at: dict[Node, str] = {}
+        """In a loop's body, the equation that ends at each node."""
         self.assigning: Node | None = None
         self.p = self.variable(algorithm.param)
 
@@ -270,7 +274,6 @@ class ExpressionWriter(GraphWriter):
 
     def values(self, roots: Sequence[Node]) -> list[Code]:
         """Code for each root of a graph, after `lines` has named what they share."""
-        labels = self.traits.loops
         tensors = [root for root in roots if root.kind > Kind.HOST]
         nodes = postorder(tensors, lambda n: () if n in self.known else tensor_args(n))
         uses = use_counts(nodes, tensors, tensor_args)
@@ -279,12 +282,15 @@ class ExpressionWriter(GraphWriter):
             if node in self.known or node.op == "var":
                 continue
             self.need[node], self.forms[node] = need[node], self.form(node)
-            self.lines += [f"# {text}" for text in labels.equations.get(node, ())]
+            equation = self.equations_at.get(node, "")
+            self.lines += [f"# {equation}"] if equation else []
             # A product that is used once stays with its user, which may be an `addmm`.
             product = node.op in ("mul", "matmul") and node.kind is Kind.SHAPED
-            titled = node in labels.names and not product and node not in roots
+            titled = equation and not product and node not in roots
             if node.op != "loop" and (uses[node] > 1 or titled):
-                self._name(node, labels.names.get(node) or self.hints.get(node, "term"))
+                self._name(
+                    node, equation.partition(" = ")[0] or self.hints.get(node, "term")
+                )
         return list(map(self.code, roots))
 
     def _name(self, node: Node, hint: str) -> None:
@@ -303,6 +309,10 @@ class ExpressionWriter(GraphWriter):
         loop, (count, *args) = node.attr, node.args
         inner = ExpressionWriter(self.algorithm, self.names, self.numbers)
         inner.lists = self.lists
+        ends = {origins[0].equation: value for value, origins in loop.origins.items()}
+        inner.equations_at = {
+            value: text for text, value in ends.items() if _ASSIGNMENT.match(text)
+        }
         carried = []
         for holder, first in zip(loop.carried, args, strict=False):
             if (

@@ -210,10 +210,12 @@ class FusedWriter(StatementWriter):
             f"[{', '.join(results)}] = {launch.text}" if results else launch.text
         )
         for name in results:
-            # Several results may be one tensor, so only a lone one may be overwritten.
-            self.borrowed.pop(name, None)
-            if len(results) > 1:
-                self.borrowed[name] = OUTSIDE
+            # One that the kernel also reads may come back as it went in.
+            roots = self.borrowed.pop(name, None)
+            if name in read and roots:
+                self.borrowed[name] = roots
+            if len(results) > 1:  # Several results may be one tensor.
+                self.borrowed[name] = self.borrowed.get(name, frozenset()) | OUTSIDE
         for known in (self.declared, self.bound, self.holding):
             known.update(results)
 

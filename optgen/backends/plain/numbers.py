@@ -230,9 +230,11 @@ class Numbers:
         if op == "tuple":
             return Code(python_tuple(self(arg).text for arg in args))
         if op == "equals":
-            return self._equals(node, "is" if node.attr is None else "==")
+            return self._equals(node, "==" if isinstance(node.attr, str) else "is")
         if op == "logical_not" and args[0].op == "equals" and args[0] not in self.named:
-            return self._equals(args[0], "is not" if args[0].attr is None else "!=")
+            return self._equals(
+                args[0], "!=" if isinstance(args[0].attr, str) else "is not"
+            )
         if op == "is_tensor":
             return Code(f"torch.is_tensor({self(args[0]).text})")
         if op == "size":
@@ -262,6 +264,7 @@ class Numbers:
         nodes = postorder([node], lambda n: n.args if n.op == "logical_or" else ())
         tests = [n for n in nodes if n.op != "logical_or"]
         alike = all(n.op == "equals" and n.args == tests[0].args for n in tests)
+        alike = alike and not any(isinstance(n.attr, bool) for n in tests)
         if len(tests) < 2 or not alike or any(n in self.named for n in nodes):
             return None
         options = python_tuple(repr(n.attr) for n in tests)

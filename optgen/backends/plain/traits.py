@@ -8,7 +8,6 @@ from optgen.backends import interface
 from optgen.backends.code import function
 from optgen.backends.module import reach
 from optgen.backends.names import Names
-from optgen.backends.plain.loops import LoopLabels
 from optgen.backends.plain.tidying import reads, tidied
 from optgen.backends.plain.variables import name_hints, namesakes
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, Slot
@@ -50,7 +49,6 @@ class Traits:
         self.program = program = algorithm.program
         conventions, ops = program.conventions, algorithm.ops
         self.body = tidied(algorithm)
-        self.loops = LoopLabels(algorithm)
         self._operations = everything(_values(self.body))
         self.namesakes = namesakes(self.body, frozenset(algorithm.results))
         self.hints = name_hints(self.body)
