@@ -46,7 +46,7 @@ def test_the_catalogue_agrees_with_the_reference(name):
 def test_the_catalogue_has_the_full_classes_bits(name):
     for settings in settings_of(name):
         for dtype in DTYPES if WIDE else DTYPES[1:3]:
-            assert_bit_equal(SPECS[name], plain_class(name), settings, dtype)
+            assert_bit_equal(SPECS[name], plain_class(name), settings, dtype, 3)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Prodigy", "Adafactor"])

@@ -29,6 +29,7 @@ from optgen.ir.nodes import (
     tensor_args,
     with_args,
 )
+from optgen.ir.rewrites import rewritten
 from optgen.ir.stages import is_literal
 from optgen.ir.statements import (
     Body,
@@ -42,7 +43,7 @@ from optgen.ir.statements import (
     targets,
 )
 
-_FEWEST_OPERATIONS = 3
+_FEWEST_OPERATIONS = 2
 """A shorter run gains nothing from being compiled."""
 _LONGEST_NAME = 28
 
@@ -64,12 +65,13 @@ def _stays_outside(node: Node) -> bool:
 
 
 def _operations(body: Body) -> int:
+    """About as many as the calls that eager code makes for `body`."""
     count = 0
     for step in body:
         if isinstance(step, Branch):
             count += _operations(step.then + step.otherwise)
         elif isinstance(step, Let):
-            nodes = postorder([step.value], tensor_args)
+            nodes = postorder([rewritten(step.value)], tensor_args)
             count += sum(n.kind is Kind.PARAM and n.op != "var" for n in nodes)
     return count
 
@@ -94,7 +96,7 @@ class FusedWriter(StatementWriter):
             ]
             outside = any(_stays_outside(node) or node in absent for node in nodes)
             return step.target.kind is Kind.PARAM and not outside
-        # A kernel computes both arms of a test that is no switch, so both must have their states.
+        # Unless the test is a switch, a kernel computes both arms, with their states.
         deciding = {
             atom for slot in self.algorithm.slots for atom in atoms(slot.exists)
         }
@@ -153,7 +155,9 @@ class FusedWriter(StatementWriter):
             elif self._fits_kernel(step):
                 run += unit
             else:
-                if is_total(step) or self._depends(unit, run):
+                # Only what prepares a kernel is worth moving out of the spec's order.
+                stores = any(self.variable(x) in self.homes for x in targets(unit))
+                if stores or is_total(step) or self._depends(unit, run):
                     done, run = [*done, run], ()
                 done.append(unit)
         return [steps for steps in (*done, run + notes) if steps]

@@ -31,6 +31,7 @@ from optgen.ir.statements import (
 from optgen.language.printing import display_name
 
 MAXIMIZE = make("option", attr="maximize", type=Type.BOOL)
+_CONVERSIONS = ("whole", "cast", "reshape")
 _MERE_COPY = re.compile(r"\w+ = \w+(\[\d+\])?")
 
 
@@ -197,7 +198,13 @@ def _used_in_place(
 ) -> list[Step] | None:
     """`a = b; c = f(a)` as `c = f(b)`, for a copy or for a part of an equation."""
     let = steps[index]
-    if not isinstance(let, Let) or not _is_made_up(let.target):
+    if not isinstance(let, Let):
+        return None
+    # A name that a later arm makes a matrix is converted at the end of this one.
+    whole = make("whole", let.target, kind=Kind.SHAPED)
+    converted = isinstance(steps[-1], Let) and steps[-1].value is whole
+    converted = converted and index == len(steps) - 2
+    if not (converted or _is_made_up(let.target)):
         return None
     several = let.target.type is Type.RAW
     chosen = let.value.op == "where" and let.target.kind is Kind.SCALAR
@@ -214,7 +221,7 @@ def _used_in_place(
                 return None
             last = user.target is let.target or let.target not in after[place]
             # Beside other tensors like the parameter, a new name could match another rewrite.
-            apart = let.target.kind < Kind.PARAM or user.value.op in ("cast", "reshape")
+            apart = let.target.kind < Kind.PARAM or user.value.op in _CONVERSIONS
             direct = user.value.op == "result" or not several
             if not (last and apart and direct):
                 return None

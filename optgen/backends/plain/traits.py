@@ -112,7 +112,8 @@ class Traits:
     @functools.cached_property
     def used_as_numbers(self) -> set[str]:
         """The hyperparameters that are never unpacked, or compared with a string."""
-        numbers, others = set(), set()
+        numbers: set[str] = set()
+        others: set[str] = set()
         for node in self.nodes:
             for arg in node.args:
                 if arg.op == "hyper":
