@@ -8,6 +8,7 @@ import torch
 
 from optgen.checking.configurations import configurations
 from optgen.compiler import analyse, build_plain_class, plain_source
+from optgen.errors import SpecError
 from optgen.output.loaded import load_class
 from optgen.specs import patches
 from tests.compiler.helpers import load
@@ -76,7 +77,26 @@ def test_random_specs_agree_with_the_reference(seed, tmp_path):
     spec = load(tmp_path, random_spec(chance))
     settings = {name: chance.random() < 0.5 for name in ("fast", "slow", "maximize")}
     settings |= {"decay": chance.choice([0.0, 0.1]), "mode": chance.choice("ab")}
-    assert_right(spec, [settings], chance.choice(DTYPES[:2]))
+    dtype = chance.choice(DTYPES[:2])
+    try:
+        assert_right(spec, [settings], dtype)
+    except SpecError as error:
+        # Only what the full class refuses too.
+        assert "inside each arm" in str(error)
+        found = disagreements(spec, spec.build(), settings, dtype, shapes=SHAPES[:6])
+        assert "inside each arm" in found["single"].fault
+
+
+def test_a_sum_over_arms_of_two_shapes_is_refused(tmp_path):
+    text = """
+        @optimizer
+        def Trial(p, g, t):
+            scale = g if norm(g) > 2 else mean(g, dim=-1)
+            p = p - g / (1 + norm(2 * scale))
+    """
+    with pytest.raises(SpecError, match="inside each arm"):
+        build_plain_class(load(tmp_path, text))
+    assert_right(load(tmp_path, text.replace("2 * scale", "g * scale")), [{}])
 
 
 @pytest.mark.parametrize("case", CASES)

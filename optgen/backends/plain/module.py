@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from optgen import limits, support
 from optgen.backends.plain.classes import class_source
 from optgen.backends.plain.functions import step_function
+from optgen.backends.plain.refusals import refuse_uneven_sums
 from optgen.backends.plain.traits import Traits
 from optgen.backends.templates import render
 from optgen.errors import OptgenError
@@ -41,6 +42,8 @@ def plain_code(
             f"code; choose among {', '.join(PLAIN_IMPLEMENTATIONS)}, or leave out --plain"
         )
     chosen = [name for name in PLAIN_IMPLEMENTATIONS if name in only]
+    for algorithm in algorithms:
+        refuse_uneven_sums(algorithm)
     with limits.deep_recursion():
         specs = [
             Traits(algorithm, chosen, prefix)
