@@ -136,16 +136,22 @@ def verify(
     request: Request,
     names: Collection[str] = compiler.IMPLEMENTATIONS,
     compile_all: bool = False,
+    plain: bool = False,
 ) -> Report:
+    """With `plain`, the code is that of `generate --plain`."""
     program, classes = algorithm.program, dict[str, Any]()
+    cls: Any = compiler.build_class(program)
+    if plain:
+        names = [name for name in names if name in compiler.PLAIN_IMPLEMENTATIONS]
+    else:
+        classes[repr(program.body)] = cls
 
     def build(code: Program) -> Any:
-        key = repr(code.body)
-        if key not in classes:
-            classes[key] = compiler.build_class(code)
+        if (key := repr(code.body)) not in classes:
+            builder = compiler.build_plain_class if plain else compiler.build_class
+            classes[key] = builder(code)
         return classes[key]
 
-    cls = build(program)
     with runnable(algorithm):
         checker = Checker(program, request)
     entrants: list[Entrant] = []
@@ -171,8 +177,9 @@ def verify(
             )
             report.warnings += (f"{program.name}: warning: {each}" for each in found)
     if casts := narrowing(program, torch.float64):
+        dtypes = " and ".join(sorted(map(dtype_name, casts)))
         report.notes.append(
-            f"the table is of runs without the casts to {' and '.join(sorted(map(dtype_name, casts)))}, "
-            "whose rounding would hide errors. Runs with them were held to what that rounding explains"
+            f"the table is of runs without the casts to {dtypes}, whose rounding would "
+            "hide errors. Runs with them were held to what that rounding explains"
         )
     return report

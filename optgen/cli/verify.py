@@ -43,7 +43,11 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_targets(parser)
     add_only(parser)
-    parser.add_argument(
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument(
+        "--plain", action="store_true", help="check the code of `generate --plain`"
+    )
+    subject.add_argument(
         "--against",
         metavar="DOTTED.NAME",
         help="check this class, in place of the spec's own implementations",
@@ -146,6 +150,8 @@ def run(options: argparse.Namespace) -> int:
     algorithms = [
         analyse(spec) for file in resolve(options.targets) for spec in file.specs
     ]
+    if options.plain and set(options.only) == {"native"}:
+        raise OptgenError("plain code has no native implementation")
     dotted = options.against
     if dotted:
         algorithms, cls = _for_class(algorithms, dotted), import_class(dotted)
@@ -176,7 +182,9 @@ def run(options: argparse.Namespace) -> int:
             names = () if options.only is IMPLEMENTATIONS else options.only
             report = audit(algorithm, cls, dotted, request, names)
         else:
-            report = verify(algorithm, request, options.only, options.compile_all)
+            report = verify(
+                algorithm, request, options.only, options.compile_all, options.plain
+            )
         print("\n".join(report.lines(*layout)), flush=True)
         passed &= report.passes(options.strict)
     return 0 if passed else 1

@@ -117,6 +117,15 @@ def test_wrong_code_fails_with_its_tensor_step_and_settings(plant, tmp_path, cap
     )
 
 
+def test_plain_code_is_checked_when_it_is_asked_for(monkeypatch, tmp_path, capsys):
+    assert verify(PLAIN, tmp_path, capsys, "--plain")[0] == 0
+    source = compiler.plain_source
+    monkeypatch.setattr(
+        compiler, "plain_source", lambda *a: source(*a).replace(".sqrt(", ".abs(")
+    )
+    assert verify(PLAIN, tmp_path, capsys, "--plain")[0] == 1
+
+
 def test_the_reference_takes_no_meaning_from_the_compilers_table(
     monkeypatch, tmp_path, capsys
 ):

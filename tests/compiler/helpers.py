@@ -53,12 +53,20 @@ def variants(spec):
     }
 
 
-def assert_agrees(spec, settings=None, dtype=torch.float64, **more):
-    """Without `settings`, at the defaults and with each switch alone."""
+def assert_agrees(spec, settings=None, dtype=torch.float64, refusal=None, **more):
+    """Without `settings`, at the defaults and with each switch alone.
+
+    Returns whether every variant ran. Only one that raises with `refusal` need not.
+    """
+    ran = True
     cls = spec.build()
     for each in settings or configurations(analyse(spec), cls, 0):
         found = disagreement(spec, cls, each, variants(spec), dtype, **more)
-        assert {k: v for k, v in found.items() if not v.agrees} == {}, each
+        faults = {name: x.fault for name, x in found.items() if x.fault}
+        refused = {name: x for name, x in faults.items() if refusal and refusal in x}
+        assert faults == refused, each
+        ran &= not refused
+    return ran
 
 
 def first_step(cls):

@@ -24,6 +24,12 @@ SETTINGS = RANDOMS.map(random_settings)
 SHAPES = [(3, 4), (5,), (), (3, 4), (2, 3, 2)]
 
 
+def agrees_or_is_refused(spec, chosen, dtype):
+    """The language refuses a sum over arms of two shapes, where tensors choose."""
+    refusal = "do this operation inside each arm"
+    return assert_agrees(spec, [chosen], dtype, refusal, shapes=SHAPES, steps=3)
+
+
 def examples(count):
     return settings(
         max_examples=count,
@@ -39,7 +45,7 @@ def examples(count):
     RANDOMS.map(random_spec), SETTINGS, st.sampled_from([torch.float64, torch.float32])
 )
 def test_every_back_end_agrees_with_the_reference(tmp_path, text, chosen, dtype):
-    assert_agrees(load(tmp_path, text), [chosen], dtype, shapes=SHAPES, steps=3)
+    agrees_or_is_refused(load(tmp_path, text), chosen, dtype)
 
 
 @pytest.mark.inductor
@@ -54,8 +60,8 @@ def test_fused_agrees_with_the_reference_when_inductor_compiles_it(tmp_path, ind
     with mock.patch.object(
         compiled, "inductor_compile", wraps=compiled.inductor_compile
     ) as inductor:
-        assert_agrees(load(tmp_path, text), [chosen], dtype, shapes=SHAPES, steps=3)
-    assert inductor.called
+        ran = agrees_or_is_refused(load(tmp_path, text), chosen, dtype)
+    assert inductor.called or not ran
 
 
 @seed(SEED)
