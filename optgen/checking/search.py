@@ -150,9 +150,14 @@ class Search:
         self._try(zeros, keep=True)
         self._try_all(others)
         self._try_all(variations.at_edges(base, space, self.roles.tested))
-        self._try_all(self._in_other_shapes(base))
-        for case, _ in self._kept[1:]:
-            self._try_all(self._later(base.but(settings=case.settings)))
+        sized: set[Site] = set()
+        for case, events in self._kept[1:]:
+            small = base.but(settings=case.settings)
+            self._try_all(self._later(small))
+            sites = {term.site for term in self._open(SIZE, again=False)}
+            if sites & {event.site for event in events} - sized:
+                sized.update(event.site for event in events)
+                self._try_all(self._in_other_shapes(small))
 
     def _pursue(self) -> None:
         """Changes what each test that has shown only one side depends on."""

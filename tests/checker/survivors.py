@@ -44,7 +44,7 @@ def differs(checker, mutant):
             settings = changed if space.allowed(changed) else settings
         side = chance.randint(3, 6)
         shapes = search.admission.shapes(
-            settings, [(side, side), (5,), (4, 3), (2, 5)], False
+            settings, [(side, side), (5,), (4, side), (side, 5)], False
         )
         if "eigh" in repr(
             checker.program.body
