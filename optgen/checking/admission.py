@@ -85,7 +85,10 @@ class Admission:
         """Whether there is a shape on which these settings may step."""
         failed_on = self.failed(settings)
         for shape in self._candidates(settings):
-            failed = failed_on(shape)
+            try:
+                failed = failed_on(shape)
+            except (TypeError, ValueError):  # A tuple for a number, or the like.
+                return False
             if not failed or SIZE not in self.roles.sources(self.roles.terms[failed]):
                 return not failed
         return False

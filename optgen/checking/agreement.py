@@ -23,7 +23,7 @@ from optgen.checking.cases import (
 )
 from optgen.checking.configurations import accepted_shapes
 from optgen.checking.judging import Finding, Judge, Outcome
-from optgen.checking.recording import SHARED, Call, Key, Recording, Snapshot
+from optgen.checking.recording import SHARED, Call, Key, Recording
 from optgen.checking.signs import Factors, singular_vectors
 from optgen.language.declarations import Definition
 from optgen.language.program import Program
@@ -113,18 +113,19 @@ class _Stepper:
             for key in call.after
             if isinstance(held := self._held(key), Tensor | float | int)
         }
+        changed_gradient = any(
+            not torch.equal(p.grad.to_dense(), grad.to(p))
+            for p, grad in zip(self.params, call.grads, strict=False)
+            if grad is not None and p.grad is not None
+        )
+        outcome = Outcome(tensors, factors, changed_gradient)
         if self.recording.lockstep:
-            self._check_rules(call, tensors)
-        return Outcome(tensors, factors)
+            self._check_rules(call, outcome)
+        return outcome
 
-    def _check_rules(self, call: Call, tensors: Snapshot) -> None:
-        for p, grad in zip(self.params, call.grads, strict=False):
-            if grad is None or p.grad is None:
-                continue
-            if not torch.equal(p.grad.to_dense(), grad.to(p)):
-                raise Failure(
-                    f"it changes the gradient of shape {tuple(p.shape)} {call}"
-                )
+    def _check_rules(self, call: Call, outcome: Outcome) -> None:
+        if outcome.changed_gradient:
+            raise Failure(f"it overwrites a gradient {call}")
         keys = {state.key for state in self.recording.reference.states}
         for index, p in enumerate(self.params):
             held = keys.intersection(self.optimizer.state.get(p, ()))
@@ -133,7 +134,7 @@ class _Stepper:
                 raise Failure(
                     f"it keeps a state {spare[0]!r} that is not called for, {call}"
                 )
-        for key, count in tensors.items():
+        for key, count in outcome.tensors.items():
             if key[1] == "step" and count != call.after[key]:
                 raise Failure(
                     f"a step count is {count:g}, not {call.after[key]:g}, {call}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,8 +51,8 @@ class Case:
     edits: Sequence[Settings] = ()
     """Other values of hyperparameters for the last few steps, as a scheduler gives them."""
     two_groups: bool = True
-    second_lr: float = 1.0
-    """The second group's learning rate, over the first's."""
+    second: Settings = field(default_factory=dict)
+    """The second group's own settings."""
     scheduled: bool = True
     gaps: bool = True
     """Whether one parameter's first gradient comes late, and another's goes missing."""
@@ -72,20 +72,23 @@ class Case:
 
     @property
     def description(self) -> str:
-        return described(self.settings) or "the default settings"
+        second = (
+            f" (in the second group, {described(self.second)})" if self.second else ""
+        )
+        return (described(self.settings) or "the default settings") + second
 
     def grouped(self, tensors: list[Tensor]) -> list[Any]:
         if not self.two_groups or len(tensors) < 3:
             return tensors
-        return [{"params": tensors[:-2]}, {"params": tensors[-2:]}]
+        return [{"params": tensors[:-2]}, {"params": tensors[-2:], **self.second}]
 
     def schedule(self, groups: list[dict[str, Any]], lr: Any, index: int) -> None:
         """Sets the hyperparameters for the step at `index`."""
-        edited = {name: self.settings[name] for edit in self.edits for name in edit}
-        for group, share in zip(groups, (1.0, self.second_lr), strict=False):
-            group.update(edited)
-            if self.scheduled and isinstance(lr, float):
-                group["lr"] = lr * share * _SCHEDULE[index % len(_SCHEDULE)]
+        for group, own in zip(groups, ({}, self.second), strict=False):
+            settings = self.settings | own
+            group.update({name: settings[name] for edit in self.edits for name in edit})
+            if self.scheduled and type(lr) in (int, float):
+                group["lr"] = own.get("lr", lr) * _SCHEDULE[index % len(_SCHEDULE)]
             group.update(self.edit_at(index))
 
     def edit_at(self, index: int) -> Settings:

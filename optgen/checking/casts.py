@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from optgen.language.expressions import literal, python_value, split
 from optgen.language.program import (
@@ -61,7 +62,7 @@ class CastsOff(TorchDispatchMode):
 
     Attributes:
         asked: The narrower dtypes that it asked for.
-        is_complete: False once a narrower tensor has arisen all the same.
+        is_complete: False once a narrower tensor has been used all the same.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -85,9 +86,9 @@ class CastsOff(TorchDispatchMode):
         if self._is_narrow(kwargs.get("dtype")) and "empty" not in func.__name__:
             self.asked.add(kwargs["dtype"])
             kwargs["dtype"] = self.dtype
-        result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and self._is_narrow(result.dtype):
-            self.asked.add(result.dtype)
-            # A step count is often made in float32, which holds it exactly.
-            self.is_complete &= result.numel() == 1 and result.dtype is torch.float32
-        return result
+        for x in tree_leaves(args):
+            if isinstance(x, Tensor) and self._is_narrow(x.dtype):
+                self.asked.add(x.dtype)
+                # A step count is often made in float32, which holds it exactly.
+                self.is_complete &= x.numel() == 1 and x.dtype is torch.float32
+        return func(*args, **kwargs)

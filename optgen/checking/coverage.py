@@ -22,7 +22,7 @@ from optgen.language.program import (
 
 TWO_SIDED = (*COMPARISONS, "Max", "Min")
 _TESTS = ("if", "where", "logical_and", "logical_or")
-_WATCHED = frozenset([*TWO_SIDED, *_TESTS, "remainder", "floor_divide"])
+_WATCHED = frozenset([*TWO_SIDED, *_TESTS, "remainder", "floor_divide", "sign"])
 
 
 class Event(NamedTuple):
@@ -87,6 +87,8 @@ def _outcomes(op: str, values: list[Any]) -> list[Any]:
     if op in ("logical_and", "logical_or"):
         left, right = map(truth, values)
         return [(a, b) for a in _sides(left) for b in _sides(right)]
+    if op == "sign":
+        return ["zero"] if (number(values[0]) == 0).any() else []
     if op not in TWO_SIDED:
         return []
     if all(map(_is_number, values)):

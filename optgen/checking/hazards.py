@@ -58,7 +58,7 @@ def _first_nonfinite(
         random = torch.Generator().manual_seed(0)
         p = weights * torch.randn(shape, generator=random)
         optimizer: Any = cls([p], **settings, implementation="single")
-        if "lr" in optimizer.defaults and not rate:
+        if not rate and type(optimizer.defaults.get("lr")) in (int, float):
             optimizer.param_groups[0]["lr"] = 0.0
         for name in opening:
             getattr(optimizer, name, bool)()

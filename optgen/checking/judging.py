@@ -54,7 +54,7 @@ class Finding:
     """Calls, counted once for each parameter."""
     left_out: int = 0
     why_left_out: str = ""
-    largest_excused: float = 0.0
+    changed_gradient: bool = False
     reached: set[Event] = field(default_factory=set, repr=False)
     confirmed: set[Event] = field(default_factory=set, repr=False)
     """The events of the comparisons that count."""
@@ -75,6 +75,7 @@ class Outcome(NamedTuple):
 
     tensors: Snapshot
     factors: list[Factors]
+    changed_gradient: bool
 
 
 class _Yardstick:
@@ -85,7 +86,7 @@ class _Yardstick:
     ) -> None:
         self.keys, self.sizes = keys, [after[key].numel() for key in keys]
         self.expected = self.row(after)
-        before = self.row({k: call.before.get(k, 0 * after[k]) for k in keys})
+        before = self.row({k: call.start(k) for k in keys})
         self.change = (self.expected - before).nan_to_num(0, 0, 0)
         owner = torch.arange(len(keys)).repeat_interleave(torch.tensor(self.sizes))
         steps = torch.zeros(len(keys), dtype=torch.float64)
@@ -171,6 +172,7 @@ class Judge:
 
         for index, outcome in enumerate(outcomes):
             call = recording.calls[index]
+            finding.changed_gradient |= outcome.changed_gradient
             if recording.has_svd:
                 seen.append(outcome.factors)
                 yardstick = self._measured(index, rerun(index))
@@ -223,7 +225,6 @@ class Judge:
                     values, yardstick, key, part, draws, limit
                 ):
                     return finding.fail(self.place(key, call), error)
-                finding.largest_excused = max(finding.largest_excused, error)
                 if error > LARGE:
                     hidden[key[0]] = (
                         f"rounding alone can move {self.place(key, call)}, by more than {LARGE:.0%} of a step"

@@ -1,7 +1,7 @@
 """The reference interpreter's run of a case, kept so that any step can be taken again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,12 @@ class Call:
     after: Snapshot
     events: dict[int, set[Event]]
     """What each parameter's equations did."""
+    allocated: Snapshot = field(default_factory=dict)
+    """The first values of the states that are new."""
+
+    def start(self, key: Key) -> Tensor:
+        value = self.before.get(key, self.allocated.get(key))
+        return torch.zeros((), dtype=torch.float64) if value is None else value
 
     def __str__(self) -> str:
         if self.method:
@@ -107,6 +113,11 @@ class Recording:
             call.after = self._run(call, call.before, self.watcher)
             call.events = {
                 i: self.watcher.events.pop(p, set()) for i, p in enumerate(self.params)
+            }
+            call.allocated = {
+                (index, key): x
+                for index, p in enumerate(self.params)
+                for key, x in self.reference.allocated.pop(p, {}).items()
             }
             self.calls.append(call)
             before = {
@@ -195,15 +206,14 @@ class Recording:
         grad = None if call.method else call.grads[index]
         return grad is not None and all(x.any() for x in (before, grad, after - before))
 
-    def events(self) -> set[Event]:
-        """What the calls did whose results are all finite, and what they moved."""
+    def events(self, only_finite: bool = True) -> set[Event]:
+        """What the calls did, and what they moved, up to the first NaN or infinity; or
+        without `only_finite`, for as long as some weight is finite."""
         found: set[Event] = set()
         for call in self.calls:
-            if (
-                not torch.cat([x.flatten() for x in call.after.values()])
-                .isfinite()
-                .all()
-            ):
+            values = (x for key, x in call.after.items() if only_finite or not key[1])
+            finite = torch.cat([x.flatten() for x in values]).isfinite()
+            if not (finite.all() if only_finite else finite.any()):
                 break
             for index, events in call.events.items():
                 found |= events
@@ -213,10 +223,6 @@ class Recording:
                     )
             for key, x in call.after.items():
                 moved = Event((), "moved", key[1])
-                if (
-                    moved not in found
-                    and key in call.before
-                    and not torch.equal(x, call.before[key])
-                ):
+                if moved not in found and not torch.equal(x, call.start(key)):
                     found.add(moved)
         return found

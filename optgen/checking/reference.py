@@ -75,6 +75,7 @@ class Reference:
     Attributes:
         nominal_dtype: The dtype that the parameters stand for. `machine_eps` reports it,
             and a state's first value is rounded to it.
+        allocated: For each parameter, the first values of its states.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Reference:
             p: {} for group in self.param_groups for p in group["params"]
         }
         self.nominal_dtype: torch.dtype | None = None
+        self.allocated: dict[Tensor, dict[str, Tensor]] = {}
         self.probe = Probe()
         self.terms = Terms.of(program)
         self.states = [s for s in program.stored if isinstance(s.declared, State)]
@@ -170,6 +172,7 @@ class Reference:
             if state.key not in entry:
                 entry[state.key] = run.allocated(state)
                 run.new.add(state.name)
+                self.allocated.setdefault(p, {})[state.key] = entry[state.key].clone()
         kept = self._kept(p, needed)
         run.load(kept)
         run.values[program.step] = run.step = entry["step"] = entry.get("step", 0) + 1
@@ -324,6 +327,10 @@ class _Run:
             return self.values[SPARSE]
         if op == "first":
             return value in self.new
+        if op == "numel" and self.step:  # Before the step, only the parameter is known.
+            return (
+                self.p.numel() if reference_math.number(self.value(value)).ndim else 1
+            )
         if op in reference_math.FACTS:
             dtype = self.owner.nominal_dtype or self.p.dtype
             return reference_math.FACTS[op](self.p, dtype)

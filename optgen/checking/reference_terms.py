@@ -21,7 +21,8 @@ class Term(NamedTuple):
     op: str
     args: tuple["Term", ...]
     value: Any
-    """A symbol's name, a constant, the state of `first`, or a reduction's `dim` and `over`."""
+    """A symbol's name, a constant, the state of `first`, the term of `numel`, or a
+    reduction's `dim` and `over`."""
     site: Site
     needs: frozenset[str | None]
     """The names that must be known to know it before the step; None is never known."""
@@ -41,6 +42,8 @@ def term(expr: Expr, site: Site = ()) -> Term:
     elif op in ("number", "text", "none", "true", "false"):
         value = operands[0] if operands else python_value(expr)
         op, operands = "constant", ()
+    elif op == "numel":
+        value, operands = term(operands[0], (*site, 0)), ()
     elif op in ("first", "is_sparse", *FACTS):
         value, operands = getattr(operands[0], "name", None), ()
     elif op in REDUCTIONS:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from optgen.checking.reference_math import COMPARISONS, MATRIX
 from optgen.checking.reference_terms import Term, Terms, term
+from optgen.language.printing import REDUCTIONS
 from optgen.language.program import Check, Choice, Equation, Program, Repeat, statements
 
 TIME, SIZE, DATA = "<step count>", "<shape>", "<tensors>"
@@ -18,6 +19,7 @@ class Roles:
         limits: Those that are compared with the step count or a size, and with which.
         tested: Those that a test, a `Min` or a `Max` reads other than through a tensor.
         turned_off_by_zero: Those that are compared with 0, or are a test themselves.
+        with_totals: Those that stand in one equation with a reduction over parameters.
         lengths: The length of each that is indexed or unpacked.
         options: The strings, bools and None that each is compared with.
         constants: The numbers that the asserts name.
@@ -34,6 +36,7 @@ class Roles:
         self.limits: dict[str, str] = {}
         self.tested: set[str] = set()
         self.turned_off_by_zero: set[str] = set()
+        self.with_totals: set[str] = set()
         self.lengths: dict[str, int] = {}
         self.options: dict[str, list[object]] = defaultdict(list)
         self.constants: set[float] = set()
@@ -45,6 +48,8 @@ class Roles:
             root = self.terms[statement]
             for each in root.walk():
                 self._use(each, isinstance(statement, Check))
+            if any(each.op in REDUCTIONS and each.value[1] for each in root.walk()):
+                self.with_totals |= self._hypers(root)
             if isinstance(statement, Equation):
                 self._sources[statement.target] |= self.sources(root)
             elif isinstance(statement, Repeat):
@@ -80,7 +85,9 @@ class Roles:
             for arg in args:
                 if DATA not in self.sources(arg):
                     self.counts |= self._hypers(arg)
-        elif op == "item" and args[1].op == "constant":
+        elif op == "item" and args[1].op != "constant":
+            self.counts |= self._hypers(args[1])
+        elif op == "item":
             length = int(args[2].value if len(args) > 2 else args[1].value + 1)
             if args[0].op == "symbol" and args[0].value in self.hyperparameters:
                 name = args[0].value

@@ -13,7 +13,7 @@ import torch
 
 from optgen.checking import variations
 from optgen.checking.admission import Admission
-from optgen.checking.cases import SHAPES, STEPS, Case, Data, Settings, Shape
+from optgen.checking.cases import SHAPES, STEPS, Case, Data, Settings, Shape, described
 from optgen.checking.coverage import TWO_SIDED, Event, Goals, is_exhausted
 from optgen.checking.recording import Recording
 from optgen.checking.reference import Misfit
@@ -35,6 +35,9 @@ _LARGE = 100_000
 """Elements in a case."""
 _EFFORT = 300_000
 """Terms that may be evaluated in looking for what is still missing: a few seconds."""
+_FOR_A_MISFIT = (
+    "If the spec is not for that shape, say so with an assert, or use --shape"
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Search:
             runs = (
                 Recording(self.program, case, torch.float64) for case in self.cases()
             )
-            events = set().union(*(run.events() for run in runs))
+            events = set().union(*(run.events(only_finite=False) for run in runs))
         return self.goals.missed(events)
 
     def usual_settings(self) -> list[Settings]:
@@ -106,10 +109,13 @@ class Search:
             shape = (self.request.shapes or SHAPES)[0]
             failed = admission.failed(space.defaults)(shape)
             assert failed is not None
+            settings = described(space.changed(space.defaults)) or "the defaults"
+            remedy = f"with {settings}; choose settings with --set"
+            if SIZE in self.roles.sources(self.roles.terms[failed]):
+                remedy = f"for {shape} or any other shape that was tried; choose some with --shape"
             raise SpecError(
                 f"{self.program.name} needs {expression_text(failed.test)} (line "
-                f"{failed.position.line}), which does not hold for {shape} or any other "
-                "shape that was tried; choose shapes with --shape, and settings with --set",
+                f"{failed.position.line}), which does not hold {remedy}",
                 self.program.position,
             )
         return space
@@ -123,8 +129,6 @@ class Search:
             shapes = own * (1 if is_large else math.ceil(len(shapes) / len(own)))
         elif foreign:  # Few classes are written for a parameter with no dimensions.
             shapes = [shape for shape in shapes if shape]
-        stored = self.program.stored
-        shares = any(isinstance(s.declared, Shared) and not s.is_mode for s in stored)
         opening = self.admission.opening
         others = [m.name for m in self.program.methods if m.name not in opening]
         # Each method comes twice, as the second call often takes another arm.
@@ -134,7 +138,6 @@ class Search:
             shapes,
             [*opening, *range(1, steps + 1), *methods],
             Data(10 * self.request.seed + seed, sparse=self.admission.sparse_only),
-            second_lr=1.0 if foreign or shares else 0.5,
             gaps=not foreign,
         )
 
@@ -146,9 +149,11 @@ class Search:
         self._try(self._case(base.settings, _ALL_SHAPES, STEPS, seed=1), keep=True)
         self._try_all(variations.switched(base, space))
         self._switch_again(2)
+        self._try_all(variations.switched(self._small(self._kept[0][0]), space))
         zeros, *others = self._with_other_data(base)
         self._try(zeros, keep=True)
         self._try_all(others)
+        self._try_all(variations.with_one_number_zero(zeros, space))
         self._try_all(variations.at_edges(base, space, self.roles.tested))
         sized: set[Site] = set()
         for case, events in self._kept[1:]:
@@ -173,6 +178,10 @@ class Search:
         request, loud = self.request, self._base.settings
         if "maximize" in self.space.free:
             self._try(self._base.but(settings=loud | {"maximize": True}), keep=True)
+        stored = self.program.stored
+        if not any(isinstance(s.declared, Shared) and not s.is_mode for s in stored):
+            second = self.space.for_second_group()
+            self._try(self._base.but(second=second), keep=True)
         for settings in self.space.combinations(loud, request.samples, request.seed):
             self._try(self._case(settings, _ALL_SHAPES, 4, seed=2), keep=True)
         if not request.shapes:
@@ -302,7 +311,7 @@ class Search:
         recording = self._recorded(self._with_edits(case.but(shapes=shapes)))
         if recording is None:
             return
-        events = recording.events()
+        events = recording.events(only_finite=not keep)
         self._numbers.setdefault(repr(case.settings), set()).update(
             recording.watcher.numbers
         )
@@ -322,7 +331,7 @@ class Search:
                 counts = {n: space.defaults[n] for n in space.free if space.is_count(n)}
                 usual = case.settings | counts
                 if usual == case.settings:
-                    raise
+                    raise ValueError(f"{misfit}. {_FOR_A_MISFIT}") from None
                 if not self.admission.failed(usual)(misfit.shape):
                     self._recorded(case.but(settings=usual, shapes=[misfit.shape]))
                 case = case.but(shapes=[s for s in case.shapes if s != misfit.shape])

@@ -13,7 +13,6 @@ from optgen.language.program import REQUIRED, Program
 _SMALL = (0.07, 0.13, 0.05, 0.11, 0.17, 0.09, 0.19, 0.06)
 _NEAR_ONE = (0.71, 0.83, 0.62, 0.77, 0.88, 0.66)
 _COUNTS = (3, 4, 2, 5)
-_FOR_REQUIRED = (1e-2, 0.5, 2, (0.9, 0.99), (0.9, 0.99, 0.999), 8, 64, True)
 
 
 class Change(NamedTuple):
@@ -67,7 +66,7 @@ class Space:
         tries = itertools.product(*map(self._for_required, names))
         candidates = [
             settings | dict(zip(names, values, strict=True))
-            for values in itertools.islice(tries, 256)
+            for values in itertools.islice(tries, 2000)
         ]
         return (
             next(filter(self.allowed, candidates), candidates[0]) if names else settings
@@ -75,9 +74,26 @@ class Space:
 
     def _for_required(self, name: str) -> list[Any]:
         if name in self.roles.lengths:
-            return [_NEAR_ONE[: self.roles.lengths[name]]]
+            return [
+                each[: self.roles.lengths[name]]
+                for each in (_NEAR_ONE, _SMALL, _COUNTS)
+            ]
         named = [value for value in self.roles.options[name] if value is not None]
-        return [*named, *(_COUNTS if name in self.roles.counts else ()), *_FOR_REQUIRED]
+        # Values just inside the bounds that the asserts name.
+        bounds = sorted(x for x in self.roles.constants if math.isfinite(x))
+        inside = [int(x) + step for x in bounds if x % 1 == 0 for step in (1, 0, -1)]
+        inside += [_short((a + b) / 2) for a, b in itertools.pairwise(bounds)]
+        is_whole = name in self.roles.counts or name in self.roles.limits
+        return [
+            *named,
+            *(_COUNTS if is_whole else ()),
+            1e-2,
+            0.5,
+            2,
+            *inside,
+            64,
+            (0.9, 0.99),
+        ]
 
     def changed(self, settings: Settings) -> Settings:
         """The part of `settings` that a constructor must be told."""
@@ -89,10 +105,8 @@ class Space:
 
     def is_count(self, name: str) -> bool:
         value = self.defaults[name]
-        if value is None or _is_number(value) and value % 1 == 0:
-            used_so = name in self.roles.counts or name in self.roles.limits
-            return used_so or type(value) is int and value != 0
-        return False
+        is_whole = value is None or _is_number(value) and value % 1 == 0
+        return is_whole and (name in self.roles.counts or name in self.roles.limits)
 
     def _numbers(self, settings: Settings) -> Iterator[tuple[str, int | None, Any]]:
         """Each number, or part of a tuple, that may change."""
@@ -121,17 +135,19 @@ class Space:
             return [*near_one[:3], below]
         if math.isinf(value):
             return [math.copysign(1.7, value)]
-        return [_short(1.3 + small[0]), near_one[0]] if value == 1 else [above, below]
+        near = [_short(1.3 + small[0]), near_one[0]] if value == 1 else [above, below]
+        return [*near, value + 1]
 
     def _first_allowed(self, settings: Settings, changes: Iterable[Change]) -> Settings:
         return next(
             filter(self.allowed, (each.of(settings) for each in changes)), settings
         )
 
-    def loud(self) -> Settings:
-        """The defaults' switches, with numbers that make each term count."""
+    def loud(self, start: int = 0) -> Settings:
+        """The defaults' switches, with numbers that make each term count. Each `start`
+        gives other numbers."""
         settings = self.defaults
-        for turn, (name, part, value) in enumerate(self._numbers(settings)):
+        for turn, (name, part, value) in enumerate(self._numbers(settings), start):
             # A small limit on sizes would turn the spec's main path off.
             if self.roles.limits.get(name) != SIZE or value < 8:
                 values = self._plain_to_see(name, value, turn)
@@ -139,6 +155,17 @@ class Space:
                     settings, (Change(name, x, part) for x in values)
                 )
         return settings
+
+    def for_second_group(self) -> Settings:
+        """Other loud numbers, for those that go into nothing that the groups share."""
+        first, second = self.loud(), self.loud(start=3)
+        own = {
+            name: value
+            for name, value in second.items()
+            if value != first[name] and not self.is_count(name)
+            if name not in self.roles.with_totals
+        }
+        return own if self.allowed(first | own) else {}
 
     def switches(self, settings: Settings) -> Iterator[list[Change]]:
         """What may choose another arm. Of each list, the first that is allowed will do."""

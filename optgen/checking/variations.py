@@ -42,6 +42,11 @@ def at_edges(case: Case, space: Space, names: Collection[str]) -> Iterator[Case]
             yield case.but(settings=change.of(case.settings))
 
 
+def with_one_number_zero(case: Case, space: Space) -> Iterator[Case]:
+    changes = (change for change in space.edges(case.settings) if change.value == 0)
+    return (case.but(settings=change.of(case.settings)) for change in changes)
+
+
 def with_other_data(case: Case, may_be_sparse: bool) -> Iterator[Case]:
     for changes in (*_DATA, {"sparse": True}) if may_be_sparse else _DATA:
         yield case.but(data=dataclasses.replace(case.data, **changes))

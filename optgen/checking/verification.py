@@ -109,10 +109,7 @@ class Checker:
         ):
             # Runs with casts show little, and cost the most.
             for casts, cls in runs if index < 2 or dtype is torch.float32 else runs[:1]:
-                if not any(
-                    each.row.agrees or dtype not in each.row.faults()
-                    for each in entrants
-                ):
+                if all(dtype in each.row.faults() for each in entrants):
                     return
                 judge = self.judge(index, dtype, casts)
                 for entrant in entrants:

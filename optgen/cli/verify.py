@@ -142,7 +142,9 @@ def _for_class(algorithms: list[Algorithm], dotted: str) -> list[Algorithm]:
 def run(options: argparse.Namespace) -> int:
     # These load torch, which the other commands start faster without.
     from optgen.checking.agreement import DTYPES
-    from optgen.checking.audit import AUDITED_DTYPES, audit, import_class
+    from optgen.checking.audit import AUDITED_DTYPES, audit
+    from optgen.checking.cases import described
+    from optgen.checking.foreign import import_class
     from optgen.checking.report import LABEL_WIDTH, header
     from optgen.checking.search import Request
     from optgen.checking.verification import verify
@@ -178,6 +180,8 @@ def run(options: argparse.Namespace) -> int:
     print(header(*layout), flush=True)
     passed = True
     for algorithm, request in runs:
+        if len(runs) > len(algorithms):
+            print(f"With {described(request.pinned | request.keywords)}:")
         if dotted:
             names = () if options.only is IMPLEMENTATIONS else options.only
             report = audit(algorithm, cls, dotted, request, names)

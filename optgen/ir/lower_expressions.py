@@ -83,7 +83,10 @@ class ExpressionLowering(ABC):
         single, state = uneven.is_single(value, self.singles), None
         if name in self.stored or name == self.program.param:
             variable = self.inputs[name]
-            self._filled[variable] = const(single is TRUE and value is not ZERO)
+            in_an_arm = self._path is not TRUE or self._active is not TRUE
+            stays_filled = in_an_arm and self._filled.get(variable) is TRUE
+            fills = single is TRUE and value is not ZERO
+            self._filled[variable] = const(fills or stays_filled)
             value, single, kind = self._fitted(name, value), FALSE, variable.kind
             state = variable if kind is Kind.SHAPED else None
         else:
@@ -211,10 +214,10 @@ class ExpressionLowering(ABC):
         subject = self.value(args[0])
         if name != self.program.grad and subject.kind is not Kind.PARAM:
             raise SpecError(f"`{op}` takes the parameter, as in `{op}({param})`")
-        like_parameter = (
-            subject.kind is Kind.PARAM
-            and uneven.is_single(subject, self.singles) is FALSE
-        )
+        single = uneven.is_single(subject, self.singles)
+        if op == "numel" and subject.kind is Kind.PARAM:
+            return build.where(single, const(1), make(op))
+        like_parameter = subject.kind is Kind.PARAM and single is FALSE
         if not like_parameter and op != "machine_eps":
             self._warn(
                 f"`{op}` gives the parameter's sizes, though this value may have others "

@@ -27,6 +27,7 @@ _TESTS = (
     "lt", "le", "gt", "ge", "eq", "ne", "is", "logical_not", "true", "false", "first",
     "is_sparse", "is_tensor", "option",
 )  # fmt: skip
+_VIEWS = ("transpose", "reshape", "leading")
 _LEAVES = ("symbol", "number", "text")
 
 
@@ -34,6 +35,8 @@ def slips(program: Program) -> Iterator[SpecWarning]:
     yield from program.warnings
     yield from _unused_values(program)
     yield from _unassigned_states(program)
+    starts = tuple(Equation(s.name, s.init, s.position) for s in program.stored)
+    yield from _Logic(program).follow(starts)
     for body in _bodies(program):
         yield from _Logic(program).follow(body)
         yield from _Aliases(program).follow_to_the_end(body)
@@ -223,7 +226,8 @@ class _Aliases:
         self.stored = _stored(program)
         tensors = [program.param, program.grad]
         tensors += [s.name for s in program.stored if isinstance(s.declared, State)]
-        self.memory: dict[str, object] = {name: object() for name in tensors}
+        self.memory = {name: {object()} for name in tensors}
+        """For each tensor's name, the places in which torch may hold it."""
         self.changed: dict[str, Equation] = {}
         """The names that torch would have changed, and by which equation."""
 
@@ -244,21 +248,29 @@ class _Aliases:
                 memory, changed = self.memory, self.changed
                 self.memory, self.changed = before
                 yield from self._follow(statement.otherwise)
-                self.memory, self.changed = memory | self.memory, changed | self.changed
+                self.changed |= changed
+                for name, places in memory.items():
+                    self.memory[name] = places | self.memory.get(name, set())
 
     def _assign(self, equation: Equation) -> None:
         target, sources = equation.target, names_in(equation.value)
         self.changed.pop(target, None)
         if equation.in_place and target in self.memory:
             for name, memory in self.memory.items():
-                if name != target and memory is self.memory[target]:
+                if name != target and memory & self.memory[target]:
                     self.changed[name] = equation
-        elif split(equation.value)[0] == "symbol" and sources <= self.memory.keys():
-            self.memory[target] = self.memory[sources.pop()]
         elif sources & self.memory.keys() and not _is_fact(equation.value):
-            self.memory[target] = object()
+            self.memory[target] = self._places(equation.value) | {object()}
         else:
             self.memory.pop(target, None)
+
+    def _places(self, expr: Expr) -> set[object]:
+        """Those of the tensors that `expr` may be, or be a view of."""
+        op, args = split(expr)
+        if op == "symbol":
+            return self.memory.get(args[0], set())
+        views = args[1:] if op == "where" else args[:1] if op in _VIEWS else ()
+        return set().union(*map(self._places, views))
 
     def _read(self, names: set[str]) -> Iterator[SpecWarning]:
         for name in sorted(names & self.changed.keys()):

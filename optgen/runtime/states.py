@@ -1,5 +1,6 @@
 """What a parameter's entry in `optimizer.state` must hold, and making it so."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -173,9 +174,18 @@ def allocate(
             if grad is None
             else real_view(local(grad).to_dense().resolve_conj())
         )
-        value = value(
-            weights, slope.to(weights.dtype) * facts.grad_factor, group, facts
+        slope = slope.to(weights.dtype) * facts.grad_factor
+        shape = (
+            weights.shape if info.shape == "param" else working_shape(info, p, layout)
         )
+        try:
+            value = _within(value(weights, slope, group, facts), shape)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise Unsteppable(
+                f"shapes do not fit in the `init` of {info.key!r}: {error}"
+            ) from error
     if not isinstance(value, Tensor):
         value = torch.full((), value, dtype=widest_dtype(p.device), device=p.device)
     if dtype is torch.int8:
@@ -195,18 +205,21 @@ def allocate(
         stored = torch.empty(
             working_shape(info, p, layout), dtype=dtype, device=p.device
         )
-        if value.numel() > 1 and not _fills(value.shape, stored.shape):
-            raise Unsteppable(
-                f"shapes do not fit in the `init` of {info.key!r}: {tuple(value.shape)} "
-                f"does not broadcast to {tuple(stored.shape)}"
-            )
         stored = stored.copy_(value).reshape(stored_shape(info, p, layout))
     return {info.key: stored}
 
 
-def _fills(sizes: torch.Size, target: torch.Size) -> bool:
-    pairs = zip(reversed(sizes), reversed(target), strict=False)
-    return len(sizes) <= len(target) and all(size in (1, room) for size, room in pairs)
+def _within(value: Any, shape: Sequence[int]) -> Any:
+    """`value` with no more dimensions than `shape`, to which it must broadcast."""
+    if not isinstance(value, Tensor) or not value.ndim:
+        return value
+    room = (1,) * (value.ndim - len(shape)) + tuple(shape)
+    if any(
+        size not in (1, room[axis])
+        for axis, size in enumerate(value.shape, -value.ndim)
+    ):
+        raise RuntimeError(f"{tuple(value.shape)} does not broadcast to {tuple(shape)}")
+    return value.reshape(value.shape[len(room) - len(shape) :])
 
 
 def complete(

@@ -76,6 +76,8 @@ def test_a_class_with_its_own_states_and_fewer_arguments_passes(against):
         ('.sqrt() + group["eps"])', '+ group["eps"]).sqrt()', 1),
         ('group["lr"], group', 'self.defaults["lr"], group', 2),
         ('group["betas"]', "(0.9, 0.999)", 2),
+        ('group["lr"], group', 'self.param_groups[0]["lr"], group', 1),
+        ('group["weight_decay"]', 'self.defaults["weight_decay"]', 1),
         ("beta2**t", "beta2 ** min(t, 18)", 19),
         ("p -= lr *", "p -= (1.02 if p.dtype is torch.float32 else 1) * lr *", 1),
     ],
@@ -84,6 +86,8 @@ def test_a_class_with_its_own_states_and_fewer_arguments_passes(against):
         "eps in the root",
         "a stale lr",
         "fixed betas",
+        "the first group's lr",
+        "one decay for all groups",
         "late",
         "float32 only",
     ],
@@ -149,6 +153,40 @@ def test_a_state_that_is_a_result_of_its_own_is_compared(against):
     """
     status, output = against("asgd", text, *FEW)
     assert status == 1 and "the state 'ax'" in output
+
+
+def test_an_overwritten_gradient_is_a_warning_and_other_defaults_a_note(against):
+    text = ADAMW.replace("eps=1e-8", "eps=1e-6") + "                g.mul_(3)\n"
+    status, output = against("adamw", text, *FEW, "--steps", "2")
+    assert status == 0 and "warning: the class overwrites `p.grad`" in output
+    assert "other defaults: eps=1e-06" in output
+
+
+def test_keywords_count_as_taken_only_if_the_class_keeps_them(against):
+    text = ADAMW.replace("weight_decay=1e-2)", "weight_decay=1e-2, **ignored)")
+    status, output = against("adamw", text, *FEW, "--steps", "2")
+    assert status == 0 and "takes no `amsgrad`" in output
+    text = """
+        import torch
+        class Mine(torch.optim.SGD):
+            def __init__(self, params, **keywords):
+                super().__init__(params, **keywords | {"maximize": False})
+    """
+    status, output = against("sgd", text, *FEW, "--steps", "2")
+    assert status == 1 and "maximize=True" in output
+
+
+def test_a_default_that_is_written_as_an_int_is_a_number_like_another(
+    against, tmp_path
+):
+    text = "from optgen import optimizer\n@optimizer\ndef Whole(p, g, t, *, lr=1):\n    p = p - lr * g"
+    wrong = """
+        import torch
+        class Mine(torch.optim.SGD):
+            def __init__(self, params, lr):
+                super().__init__(params, int(lr))
+    """
+    assert against(spec_file(tmp_path, text), wrong, *FEW, "--steps", "1")[0] == 1
 
 
 def test_a_count_for_the_whole_group_is_a_warning(against):

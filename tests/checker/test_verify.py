@@ -242,6 +242,25 @@ def test_shapes_and_whole_numbers_are_chosen_to_fit(body, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    "arguments, lines",
+    [
+        ("total", "assert total >= 1000; p = p - g * t / total"),
+        ("beta, eps", "assert 0.9 <= beta < 1 and 0 < eps < 1e-3; p = p - beta * g / (1 + eps)"),
+        ("warm, total", "assert 0 < warm < total; p = p - g * warm / total"),
+        ("lr=(0.1, 0.2)", "a, b = lr; p = p - a * g - b * p"),
+    ],
+)  # fmt: skip
+def test_arguments_are_chosen_to_fit(arguments, lines, tmp_path, capsys):
+    text = f"@optimizer\ndef Trial(p, g, t, *, {arguments}):\n    {lines}\n"
+    status, output = verify(text, tmp_path, capsys, "--strict", "--shape", "3")
+    assert status == 0, output
+
+
+def test_one_step_moves_a_new_state(tmp_path, capsys):
+    assert verify(PLAIN, tmp_path, capsys, "--strict", "--steps", "1")[0] == 0
+
+
+@pytest.mark.parametrize(
     "flags, status",
     [
         ((), 0),

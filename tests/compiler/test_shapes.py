@@ -32,6 +32,8 @@ MISFITS = [
     (', shape="row"', "L = L + mean(g, dim=-2)", "L = L + mean(", "(3, 4)", "(3, 1)"),
     (SQUARE, "L = g.T @ g", "L = g.T @ g", "(4, 4)", "(3, 3)"),
     (SQUARE + ", init=lambda: eye(2)", "L = g @ g.T + L", "'L'", "(2, 2)", "(3, 3)"),
+    (", init=lambda g: g @ g", "L = L + g", "'L'", "3x4 and 3x4"),
+    (", init=lambda g: g.T", "L = L + g", "'L'", "(4, 3)", "(3, 4)"),
 ]  # fmt: skip
 
 

@@ -31,6 +31,7 @@ USES = {
     "sum(x > 0)": lambda x: (x > 0).sum(),
     "sum(sum(x, dim=-1))": lambda x: x.sum(),
     "sum(x, over='group') + mean(x, over='optimizer')": lambda x: x.sum() + x.mean(),
+    "sum(x) / numel(x)": lambda x: x.mean(),
     "sum(x * g)": lambda x: (x * GRADIENT).sum(),
     "sum(cast(x, 'float64'))": lambda x: x.sum(),
 }  # fmt: skip

@@ -36,6 +36,10 @@ SLIPS = [
     (trial("p = p - lr * doubled(g) - g", helper=HELPER), "would change `g` too"),
     (trial("g = g.T\np = §p - lr * shape(g)[0] * g.T"), "gives the parameter's sizes"),
     (trial("m = mean(g)\np = §p - norm(m)", 'm=State("m")'), "counts it once for each element"),
+    (trial("m = m + g\np = p - m", '§m=State("m", init=lambda a: a or a), *, a=None'), "give 1 or 0"),
+    (trial("m = m + g\nu = g if on else m\nu *= §2\np = p - u", 'm=State("m"), *, on=True'), "would change `m` too"),
+    (trial("m = m + g\nu = m.T\nu *= §2\np = p - u.T", 'm=State("m")'), "would change `m` too"),
+    (trial("if t == 1:\n    m = 1\nelse:\n    m = m + g\np = §p - norm(m)", 'm=State("m")'), "counts it once"),
 ]  # fmt: skip
 SOUND = [
     trial("assert numel(p) < largest\np = p - g", "*, largest=100"),
