@@ -65,6 +65,7 @@ class _Stepper:
         with mode:
             self.optimizer = make(recording.case.grouped(list(self.params)))
         self.groups = getattr(self.optimizer, "param_groups", [])
+        self.rates = [group.get("lr") for group in self.groups]
 
     def _held(self, key: Key) -> Any:
         index, name = key
@@ -100,7 +101,7 @@ class _Stepper:
             call is not self.recording.calls[0]
         ):  # First values are the optimizer's to get right.
             self._prepare(call)
-        case.schedule(self.groups, self.recording.lr, call.index)
+        case.schedule(self.groups, self.rates, call.index)
         if not call.method:
             give_gradients(self.params, call.grads, case.data.sparse)
         watch: AbstractContextManager[list[Factors]] = (

@@ -82,13 +82,15 @@ class Case:
             return tensors
         return [{"params": tensors[:-2]}, {"params": tensors[-2:], **self.second}]
 
-    def schedule(self, groups: list[dict[str, Any]], lr: Any, index: int) -> None:
-        """Sets the hyperparameters for the step at `index`."""
-        for group, own in zip(groups, ({}, self.second), strict=False):
+    def schedule(
+        self, groups: list[dict[str, Any]], rates: list[Any], index: int
+    ) -> None:
+        """Sets the hyperparameters for the step at `index`. `rates` are the groups' first."""
+        for group, own, lr in zip(groups, ({}, self.second), rates, strict=False):
             settings = self.settings | own
             group.update({name: settings[name] for edit in self.edits for name in edit})
             if self.scheduled and type(lr) in (int, float):
-                group["lr"] = own.get("lr", lr) * _SCHEDULE[index % len(_SCHEDULE)]
+                group["lr"] = lr * _SCHEDULE[index % len(_SCHEDULE)]
             group.update(self.edit_at(index))
 
     def edit_at(self, index: int) -> Settings:

@@ -7,9 +7,8 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from optgen.checking.torch_private import TorchDispatchMode, tree_leaves
 from optgen.language.expressions import literal, python_value, split
 from optgen.language.program import (
     Program,

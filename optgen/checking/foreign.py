@@ -134,7 +134,8 @@ class Foreign:
         has_groups = isinstance(self.cls, type) and issubclass(
             self.cls, torch.optim.Optimizer
         )
-        suited, refusals = [], []
+        suited: list[Case] = []
+        refusals = []
         for case in cases:
             case = case.but(two_groups=has_groups)
             try:
@@ -154,7 +155,7 @@ class Foreign:
                         if isinstance(x, int) or hasattr(optimizer, x)
                     ],
                     second={name: x for name, x in case.second.items() if name in keys},
-                    scheduled="lr" in keys,
+                    scheduled=type(keys.get("lr")) in (int, float),
                 )
             )
         if refusals:

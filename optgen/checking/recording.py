@@ -70,7 +70,7 @@ class Recording:
         self.params = [self._rounded(x) for x in case.weights()]
         self.reference = Reference(program, case.grouped(self.params), **case.settings)
         self.reference.nominal_dtype = dtype
-        self.lr = self.reference.param_groups[0].get("lr")
+        self.rates = [group.get("lr") for group in self.reference.param_groups]
         self.watcher = Watcher()
         self.calls: list[Call] = []
         self._record()
@@ -165,7 +165,7 @@ class Recording:
             call.jump,
         )
         self.reference.probe = probe
-        self.case.schedule(self.reference.param_groups, self.lr, call.index)
+        self.case.schedule(self.reference.param_groups, self.rates, call.index)
         if call.method:
             self.reference.call(call.method)
         else:

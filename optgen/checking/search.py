@@ -67,6 +67,7 @@ class Search:
         self._kept: list[tuple[Case, set[Event]]] = []
         self._numbers: dict[str, set[tuple[Site, float]]] = {}
         self._tried: set[str] = set()
+        self._taken: set[str] = set()
         self._effort = 0.0
         self._base = self._case(self.space.loud(), _FEW_SHAPES, 5)
         self._survey()
@@ -304,7 +305,8 @@ class Search:
             self._effort > 10 * _EFFORT and not keep
         ):  # The user's shapes are very large.
             return
-        if repr(case) in self._tried or not self.admission.allows(case.settings):
+        is_known = repr(case) in (self._taken if keep else self._tried)
+        if is_known or not self.admission.allows(case.settings):
             return
         self._tried.add(repr(case))
         shapes = self.admission.shapes(case.settings, case.shapes, case.data.sparse)
@@ -317,6 +319,7 @@ class Search:
         )
         if keep or not events <= self.events:
             self._kept.append((case.but(shapes=recording.case.shapes), events))
+            self._taken.add(repr(case))
             self.events |= events
 
     def _recorded(self, case: Case) -> Recording | None:

@@ -81,7 +81,9 @@ class Space:
         named = [value for value in self.roles.options[name] if value is not None]
         # Values just inside the bounds that the asserts name.
         bounds = sorted(x for x in self.roles.constants if math.isfinite(x))
-        inside = [int(x) + step for x in bounds if x % 1 == 0 for step in (1, 0, -1)]
+        inside: list[float] = [
+            int(x) + step for x in bounds if x % 1 == 0 for step in (1, 0, -1)
+        ]
         inside += [_short((a + b) / 2) for a, b in itertools.pairwise(bounds)]
         is_whole = name in self.roles.counts or name in self.roles.limits
         return [

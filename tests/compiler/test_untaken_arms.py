@@ -31,8 +31,8 @@ USES = {
     "sum(x > 0)": lambda x: (x > 0).sum(),
     "sum(sum(x, dim=-1))": lambda x: x.sum(),
     "sum(x, over='group') + mean(x, over='optimizer')": lambda x: x.sum() + x.mean(),
-    "sum(x) / numel(x)": lambda x: x.mean(),
     "sum(x * g)": lambda x: (x * GRADIENT).sum(),
+    "sum(x) / numel(x)": lambda x: x.mean(),
     "sum(cast(x, 'float64'))": lambda x: x.sum(),
 }  # fmt: skip
 GRADIENT = torch.arange(1.0, 13.0, dtype=torch.float64).view(3, 4)
