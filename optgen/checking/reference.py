@@ -99,6 +99,7 @@ class Reference:
         self.allocated: dict[Tensor, dict[str, Tensor]] = {}
         self.probe = Probe()
         self.terms = Terms.of(program)
+        self._scans: dict[str, list[Stored]] = {}
         self.states = [s for s in program.stored if isinstance(s.declared, State)]
         start = _Run(self, defaults, torch.zeros(()))
         self.shared: dict[str, Any] = {
@@ -165,9 +166,7 @@ class Reference:
         run = _Run(self, group, p, shared)
         grad = p.grad.to_dense()
         run.values[program.grad] = -grad if group["maximize"] else grad
-        known = {hyper.name: group[hyper.name] for hyper in program.hyperparameters}
-        touched = Scan(program, run.constant, known).touched
-        needed = [state for state in self.states if state.name in touched]
+        needed = self._called_for(run, group)
         for state in needed:
             if state.key not in entry:
                 entry[state.key] = run.allocated(state)
@@ -178,6 +177,16 @@ class Reference:
         run.values[program.step] = run.step = entry["step"] = entry.get("step", 0) + 1
         yield from run.block(program.body)
         self._store(run, kept)
+
+    def _called_for(self, run: "_Run", group: dict[str, Any]) -> list[Stored]:
+        known = {h.name: group[h.name] for h in self.program.hyperparameters}
+        key = repr(
+            [run.p.shape, *(x for n, x in known.items() if n in self.terms.deciding)]
+        )
+        if key not in self._scans:
+            touched = Scan(self.program, run.constant, known).touched
+            self._scans[key] = [state for state in self.states if state.name in touched]
+        return self._scans[key]
 
     def _kept(self, p: Tensor, states: list[Stored]) -> dict[str, Tensor]:
         return {self.program.param: p} | {s.name: self.state[p][s.key] for s in states}

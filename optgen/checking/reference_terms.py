@@ -9,7 +9,13 @@ from sympy import Expr
 from optgen.checking.reference_math import FACTS, MATRIX
 from optgen.language.expressions import python_value, split
 from optgen.language.printing import REDUCTIONS
-from optgen.language.program import Program, Statement, expression_of, statements
+from optgen.language.program import (
+    Choice,
+    Program,
+    Statement,
+    expression_of,
+    statements,
+)
 
 Site = tuple[int, ...]
 """A statement's place in `statements(program)`, then the way down its expression."""
@@ -68,6 +74,24 @@ class Terms:
             id(statement): term(expression_of(statement), (index,))
             for index, statement in enumerate(statements(program))
         }
+
+        self.deciding = self._deciding(program)
+
+    def _deciding(self, program: Program) -> set[str | None]:
+        """The names that may decide which states a step reads or writes."""
+        states = {state.name for state in program.stored}
+        found: set[str | None] = set()
+        for statement in reversed(statements(program)):
+            root = self[statement]
+            for each in root.walk():
+                if each.op == "where" and each.needs & states:
+                    found |= each.args[0].needs
+            if (
+                isinstance(statement, Choice)
+                or getattr(statement, "target", "") in found
+            ):
+                found |= root.needs
+        return found
 
     @classmethod
     def of(cls, program: Program) -> "Terms":

@@ -68,6 +68,7 @@ class Search:
         self._numbers: dict[str, set[tuple[Site, float]]] = {}
         self._tried: set[str] = set()
         self._taken: set[str] = set()
+        self._edited: set[str] = set()
         self._effort = 0.0
         self._base = self._case(self.space.loud(), _FEW_SHAPES, 5)
         self._survey()
@@ -84,7 +85,10 @@ class Search:
                 counts = case.counts  # It is there for its size, and each step is kept.
             if self.request.foreign:
                 counts = list(range(1, max(counts) + 1))
-            found.append(self._with_edits(case.with_counts(counts)))
+            whole = case.with_counts(counts)
+            found.append(
+                self._with_edits(whole) if repr(case) in self._edited else whole
+            )
         return found
 
     def unreached(self) -> list[SpecWarning]:
@@ -148,8 +152,9 @@ class Search:
         self._try(self._case(space.defaults, _ALL_SHAPES, STEPS), keep=True)
         self.events = set()  # The defaults may hide small terms, so all is done again.
         self._try(self._case(base.settings, _ALL_SHAPES, STEPS, seed=1), keep=True)
+        self._try(base, keep=True)
         self._try_all(variations.switched(base, space))
-        self._switch_again(2)
+        self._switch_again(3)
         self._try_all(variations.switched(self._small(self._kept[0][0]), space))
         zeros, *others = self._with_other_data(base)
         self._try(zeros, keep=True)
@@ -184,7 +189,7 @@ class Search:
             second = self.space.for_second_group()
             self._try(self._base.but(second=second), keep=True)
         for settings in self.space.combinations(loud, request.samples, request.seed):
-            self._try(self._case(settings, _ALL_SHAPES, 4, seed=2), keep=True)
+            self._try(self._case(settings, _FEW_SHAPES, 5, seed=2), keep=True)
         if not request.shapes:
             large = (
                 (_LARGE_MATRICES, 6) if self.roles.has_matrices else (_LARGE_SHAPES, 2)
@@ -288,9 +293,6 @@ class Search:
             yield from variations.in_other_shapes(case, sizes, self.roles.has_matrices)
 
     def _with_edits(self, case: Case) -> Case:
-        """A foreign class may read its hyperparameters only once, and so gets none."""
-        if self.request.foreign or len(case.counts) < 4:
-            return case
         edits, last = self.space.edits(case.settings), max(case.counts)
         more = range(last + 1, last + 1 + len(edits))
         return case.with_counts([*case.counts, *more]).but(edits=edits)
@@ -301,25 +303,34 @@ class Search:
 
     def _try(self, case: Case, keep: bool = False) -> None:
         """With `keep`, the case is taken even if it does nothing new."""
-        if (
-            self._effort > 10 * _EFFORT and not keep
-        ):  # The user's shapes are very large.
-            return
         is_known = repr(case) in (self._taken if keep else self._tried)
-        if is_known or not self.admission.allows(case.settings):
+        # This much effort is spent only where the user's shapes are very large.
+        is_too_late = self._effort > 10 * _EFFORT and not keep
+        if is_known or is_too_late or not self.admission.allows(case.settings):
             return
         self._tried.add(repr(case))
         shapes = self.admission.shapes(case.settings, case.shapes, case.data.sparse)
-        recording = self._recorded(self._with_edits(case.but(shapes=shapes)))
+        recording = self._recorded(case.but(shapes=shapes))
         if recording is None:
             return
         events = recording.events(only_finite=not keep)
-        self._numbers.setdefault(repr(case.settings), set()).update(
-            recording.watcher.numbers
-        )
+        numbers = self._numbers.setdefault(repr(case.settings), set())
+        numbers.update(recording.watcher.numbers)
         if keep or not events <= self.events:
-            self._kept.append((case.but(shapes=recording.case.shapes), events))
             self._taken.add(repr(case))
+            self._kept.append((recording.case, events))
+            self.events |= events
+            self._try_edits(recording.case)
+
+    def _try_edits(self, case: Case) -> None:
+        """A foreign class may read its hyperparameters only once, and so gets none."""
+        edited = self._with_edits(case)
+        is_small = case.shapes == self._small(case).shapes and len(case.counts) > 3
+        if self.request.foreign or not (edited.edits and is_small and self._kept[2:]):
+            return
+        recording = self._recorded(edited)
+        if recording and not (events := recording.events()) <= self.events:
+            self._edited.add(repr(case))
             self.events |= events
 
     def _recorded(self, case: Case) -> Recording | None:
