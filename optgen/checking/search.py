@@ -155,7 +155,12 @@ class Search:
         self._try(base, keep=True)
         self._try_all(variations.switched(base, space))
         self._switch_again(3)
-        self._try_all(variations.switched(self._small(self._kept[0][0]), space))
+        usual = self._small(self._kept[0][0])
+        if self.goals.missed(self.events):
+            # An arm that only the defaults reach needs loud numbers too.
+            mixed = usual.but(settings=space.loud_where_untested())
+            self._try_all([mixed, *variations.switched(mixed, space)])
+        self._try_all(variations.switched(usual, space))
         zeros, *others = self._with_other_data(base)
         self._try(zeros, keep=True)
         self._try_all(others)

@@ -158,6 +158,11 @@ class Space:
                 )
         return settings
 
+    def loud_where_untested(self) -> Settings:
+        """Loud numbers, but the defaults for those that a test reads."""
+        tested = self.roles.tested & self.defaults.keys()
+        return self.loud() | {name: self.defaults[name] for name in tested}
+
     def for_second_group(self) -> Settings:
         """Other loud numbers, for those that go into nothing that the groups share."""
         first, second = self.loud(), self.loud(start=3)

@@ -10,7 +10,7 @@ from optgen.checking.cases import Case
 from optgen.checking.roles import SIZE, TIME
 from optgen.checking.settings import Space
 
-_ODD_SHAPES = ((70, 3), (3, 70), (1,), (1, 1), (5, 1), (2, 1, 3, 2, 2))
+_ODD_SHAPES = ((70, 3), (3, 70), (4, 5), (5, 4), (1,), (1, 1), (5, 1), (2, 1, 3, 2, 2))
 _LATE_STEPS = (30, 100, 1000, 10**4, 10**5, 10**7)
 _LAST_STEP = 2**24 - 16
 """torch's float32 step count stops just after this."""

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import gc
 import itertools
 import re
 from typing import Any
@@ -140,6 +141,16 @@ def _for_class(algorithms: list[Algorithm], dotted: str) -> list[Algorithm]:
 
 
 def run(options: argparse.Namespace) -> int:
+    # A check keeps many small objects, which each collection would visit again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        return _check(options)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _check(options: argparse.Namespace) -> int:
     # These load torch, which the other commands start faster without.
     from optgen.checking.agreement import DTYPES
     from optgen.checking.audit import AUDITED_DTYPES, audit

@@ -28,3 +28,19 @@ def test_the_comparison_of_survivors_notices_a_small_change():
     checker = checker_for("AdamW")
     mutant = next(m for m in candidates(checker.program) if "1.02 * eps" in m.text)
     assert differs(checker, mutant) and not reason(mutant)
+
+
+@pytest.mark.parametrize(
+    "name, planted",
+    [
+        # Only the default betas reach this arm, and the default eps hides the error.
+        ("AdaBelief", "(sqrt(s) + 1.02 * eps)"),
+        ("GaLore", "rows >= columns - 1"),
+        ("PlainRAdam", "n >= 5 + 1 or degenerated_to_sgd"),
+        ("Yogi", "/ sign("),
+    ],
+)
+def test_an_error_that_needs_a_case_of_its_own_is_caught(name, planted):
+    mutants = [m for m in candidates(checker_for(name).program) if planted in m.text]
+    assert mutants
+    assert all(is_caught(name, mutant.program, "single") for mutant in mutants)
