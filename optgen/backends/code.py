@@ -81,3 +81,8 @@ def use_counts(
     children: Callable[[Node], Iterable[Node]],
 ) -> Counter[Node]:
     return Counter([*roots, *(child for node in nodes for child in children(node))])
+
+
+def in_f_string(text: str) -> str:
+    special = {"{": "{{", "}": "}}", '"': '\\"'}
+    return "".join(special.get(c) or repr(c)[1:-1] for c in text)

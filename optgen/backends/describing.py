@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 
-from optgen.backends.code import Code, function, python_literal, python_tuple
+from optgen.backends.code import (
+    Code,
+    function,
+    in_f_string,
+    python_literal,
+    python_tuple,
+)
 from optgen.backends.graph import GraphWriter
 from optgen.backends.hoisted import Hoisted, HostWriter
 from optgen.backends.names import Names
-from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, LoweredMethod, Slot, leaves
 from optgen.ir.guards import condition
 from optgen.ir.lower_expressions import Requirement
-from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, postorder
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
 from optgen.language.declarations import State
 
 _HOST_ARGUMENTS = ["group: Group", "at: Facts"]
@@ -37,11 +42,13 @@ def layout_function(algorithm: Algorithm, name: str) -> str:
     )
 
 
-def _when(requirement: Requirement) -> str:
-    values = [
-        requirement.test,
-        *(part for part in requirement.message if isinstance(part, Node)),
-    ]
+def shown_values(requirement: Requirement) -> list[Node]:
+    return [part for part in requirement.message if isinstance(part, Node)]
+
+
+def when_checked(requirement: Requirement) -> str:
+    """The earliest time at which an assert's test and message are known."""
+    values = [requirement.test, *shown_values(requirement)]
     inputs = frozenset().union(*map(leaves, values))
     if inputs & {"is_sparse", "mode"}:
         return "step"
@@ -55,7 +62,7 @@ def check_functions(
     for when in ("arguments", "parameter", "step"):
         writer = HostWriter(algorithm, Names())
         for requirement in algorithm.requirements:
-            if _when(requirement) == when and requirement.test is not TRUE:
+            if when_checked(requirement) == when and requirement.test is not TRUE:
                 _write_check(
                     writer,
                     requirement,
@@ -76,12 +83,10 @@ def _write_check(writer: HostWriter, requirement: Requirement, error: str) -> No
     message = requirement.message or (
         f"{writer.algorithm.program.name} needs {requirement.text}",
     )
-    test, *values = writer.values(
-        [requirement.test, *(part for part in message if isinstance(part, Node))]
-    )
+    test, *values = writer.values([requirement.test, *shown_values(requirement)])
     remaining = iter(values)
     pieces = [
-        _in_f_string(part) if isinstance(part, str) else _field(writer, next(remaining))
+        in_f_string(part) if isinstance(part, str) else _field(writer, next(remaining))
         for part in message
     ]
     if shown:
@@ -91,11 +96,6 @@ def _write_check(writer: HostWriter, requirement: Requirement, error: str) -> No
         f'f"{"".join(pieces)}"' if values or shown else repr("".join(map(str, message)))
     )
     writer.lines += [f"if violated({test.text}):", f"    raise {error}({text})"]
-
-
-def _in_f_string(text: str) -> str:
-    special = {"{": "{{", "}": "}}", '"': '\\"'}
-    return "".join(special.get(c) or repr(c)[1:-1] for c in text)
 
 
 def _field(writer: HostWriter, value: Code) -> str:
@@ -113,8 +113,7 @@ def shared_inputs_function(algorithm: Algorithm, name: str) -> str | None:
     rows: dict[Node, tuple[str, tuple[str, ...]]] = {}
     for slot in algorithm.small_slots:
         inputs = algorithm.shared_inputs(slot) if slot.shared else {}
-        for node, guard in inputs.items():
-            value = build.where(condition(guard), build.number(node), ZERO)
+        for node, value in inputs.items():
             names = (n.attr[0] for n in postorder([node]) if n.op == "hyper")
             rows.setdefault(value, (slot.stored.key, tuple(names)))
     if not rows:

@@ -7,13 +7,14 @@ from optgen import limits
 from optgen.errors import SpecError, SpecWarning
 from optgen.ir import build
 from optgen.ir.dataflow import Flow
-from optgen.ir.guards import Guards, atoms
+from optgen.ir.guards import Guards, atoms, condition
 from optgen.ir.lower import Lowering
 from optgen.ir.lower_expressions import Requirement
 from optgen.ir.nodes import (
     FALSE,
     ONE,
     TRUE,
+    ZERO,
     Kind,
     Node,
     Type,
@@ -160,7 +161,7 @@ class Algorithm:
 
     def shared_inputs(self, slot: Slot) -> dict[Node, Node]:
         """The hoisted values that go into a shared number, other than through a total,
-        each with the guard under which it does."""
+        each with a number that equals it where it does, and is 0 elsewhere."""
         result = self.results[slot.variable]
         inputs = {result: TRUE} if result.kind is Kind.HOST else {}
         need = self.guards.needs(
@@ -170,7 +171,11 @@ class Algorithm:
             for arg in node.args if node.op != "total" else ():
                 if arg.kind is Kind.HOST:
                     inputs[arg] = self.guards.either(inputs.get(arg, FALSE), guard)
-        return {x: guard for x, guard in inputs.items() if "hyper" in leaves(x)}
+        return {
+            x: build.where(condition(guard), build.number(x), ZERO)
+            for x, guard in inputs.items()
+            if "hyper" in leaves(x)
+        }
 
     @functools.cached_property
     def rows_suffice(self) -> Node:

@@ -2,26 +2,14 @@
 
 from dataclasses import dataclass
 
+from optgen.backends.code import in_f_string
+from optgen.backends.describing import shown_values, when_checked
 from optgen.backends.plain.numbers import Numbers
 from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, leaves
-from optgen.ir.guards import condition
 from optgen.ir.lower_expressions import Requirement
-from optgen.ir.nodes import TRUE, ZERO, Node, postorder
-
-_ESCAPES = {"{": "{{", "}": "}}", '"': '\\"'}
-
-
-def _values(requirement: Requirement) -> list[Node]:
-    return [part for part in requirement.message if isinstance(part, Node)]
-
-
-def _when(requirement: Requirement) -> str:
-    inputs = frozenset().union(*map(leaves, [requirement.test, *_values(requirement)]))
-    if inputs & {"is_sparse", "mode"}:
-        return "step"
-    return "parameter" if inputs & {*SHAPE_FACTS, "machine_eps"} else "arguments"
+from optgen.ir.nodes import TRUE, Node, postorder
 
 
 def check_lines(numbers: Numbers, when: str) -> list[str]:
@@ -31,7 +19,7 @@ def check_lines(numbers: Numbers, when: str) -> list[str]:
         test = requirement.test
         options = {node.attr for node in postorder([test]) if node.op == "option"}
         # An assert on a keyword that the plain class lacks is about the full class.
-        if _when(requirement) != when or test in made or options - set(KEYWORDS):
+        if when_checked(requirement) != when or test in made or options - set(KEYWORDS):
             continue
         made.add(test)
         error = "RuntimeError" if when == "step" else "ValueError"
@@ -57,9 +45,9 @@ def agreement(traits: Traits) -> Agreement | None:
     algorithm, numbers = traits.algorithm, Numbers(traits, traits.names())
     keys, inputs = [], []
     for slot in traits.shared:
-        for node, guard in algorithm.shared_inputs(slot).items():
+        for value in algorithm.shared_inputs(slot).values():
             keys.append(slot.stored.key)
-            inputs.append(build.where(condition(guard), build.number(node), ZERO))
+            inputs.append(value)
     if not inputs:
         return None
     values = [numbers(node).text for node in dict.fromkeys(inputs)]
@@ -96,9 +84,9 @@ def _message(numbers: Numbers, requirement: Requirement) -> list[str]:
 
     if requirement.message:
         parts = requirement.message
-        if not _values(requirement):
+        if not shown_values(requirement):
             return [repr("".join(map(str, parts)))]
-        pieces = [_escaped(p) if isinstance(p, str) else field(p) for p in parts]
+        pieces = [in_f_string(p) if isinstance(p, str) else field(p) for p in parts]
         return [*setup, f'f"{"".join(pieces)}"']
     got = []
     for node in postorder([requirement.test]):
@@ -112,8 +100,4 @@ def _message(numbers: Numbers, requirement: Requirement) -> list[str]:
     rule = requirement.text if numbers.group else numbers(requirement.test).text
     if not got:
         return [repr(f"need {rule}")]
-    return [*setup, f'f"need {_escaped(rule)}, got {", ".join(got)}"']
-
-
-def _escaped(text: str) -> str:
-    return "".join(_ESCAPES.get(c) or repr(c)[1:-1] for c in text)
+    return [*setup, f'f"need {in_f_string(rule)}, got {", ".join(got)}"']
