@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from optgen.checking.reference import Probe
-from optgen.checking.reference_math import COMPARISONS, apply, number, truth
+from optgen.checking.reference_math import COMPARISONS, apply, is_number, number, truth
 from optgen.checking.reference_terms import Site, Term, Terms
 from optgen.errors import Position, SpecWarning
 from optgen.language.printing import expression_text, statement_text
@@ -50,7 +50,7 @@ class Watcher(Probe):
             return values
         if op not in _TESTS:
             self.numbers.update(
-                ((*site, index), x) for index, x in enumerate(values) if _is_number(x)
+                ((*site, index), x) for index, x in enumerate(values) if is_number(x)
             )
         outcomes = _outcomes(op, values)
         if op in COMPARISONS:
@@ -73,10 +73,6 @@ def is_exhausted(term: Term, events: set[Event]) -> bool:
     return all(Event(term.site, term.op, each) in events for each in outcomes)
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
 def _sides(test: Any) -> list[bool]:
     return [test] if isinstance(test, bool) else list(test.unique().tolist())
 
@@ -91,7 +87,7 @@ def _outcomes(op: str, values: list[Any]) -> list[Any]:
         return ["zero"] if (number(values[0]) == 0).any() else []
     if op not in TWO_SIDED:
         return []
-    if all(map(_is_number, values)):
+    if all(map(is_number, values)):
         a, b = values
         sides = [
             s

@@ -1,5 +1,6 @@
 """The reference interpreter's run of a case, kept so that any step can be taken again."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,11 +75,15 @@ class Recording:
         self.watcher = Watcher()
         self.calls: list[Call] = []
         self._record()
-        terms = list(self.reference.terms)
-        self.has_svd = any(term.op == "svd" for term in terms)
-        self.ties_parameters = any(
-            term.op in REDUCTIONS and term.value[1] for term in terms
-        )
+
+    @functools.cached_property
+    def has_svd(self) -> bool:
+        return any(term.op == "svd" for term in self.reference.terms)
+
+    @functools.cached_property
+    def ties_parameters(self) -> bool:
+        terms = self.reference.terms
+        return any(term.op in REDUCTIONS and term.value[1] for term in terms)
 
     def _rounded(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).double()

@@ -53,6 +53,10 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
 def number(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.is_floating_point() else value.double()

@@ -70,6 +70,7 @@ class Search:
         self._taken: set[str] = set()
         self._edited: set[str] = set()
         self._effort = 0.0
+        self._term_count = sum(1 for _ in self.roles.terms)
         self._base = self._case(self.space.loud(), _FEW_SHAPES, 5)
         self._survey()
         self._pursue()
@@ -340,10 +341,10 @@ class Search:
 
     def _recorded(self, case: Case) -> Recording | None:
         """Shapes that misfit only under counts of our own choosing are left out."""
-        space, terms = self.space, sum(1 for _ in self.roles.terms)
+        space = self.space
         while case.shapes:
             weight = sum(1 + math.prod(shape) / 5000 for shape in case.shapes)
-            self._effort += len(case.calls) * weight * (terms + 60)
+            self._effort += len(case.calls) * weight * (self._term_count + 60)
             try:
                 return Recording(self.program, case, torch.float64)
             except Misfit as misfit:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from optgen.checking.cases import Settings
+from optgen.checking.reference_math import is_number
 from optgen.checking.roles import SIZE, Roles
 from optgen.language.program import REQUIRED, Program
 
@@ -30,10 +31,6 @@ class Change(NamedTuple):
             return settings
         parts = (*whole[: self.part], self.value, *whole[self.part + 1 :])
         return settings | {self.name: parts}
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 def _short(value: float) -> float:
@@ -107,7 +104,7 @@ class Space:
 
     def is_count(self, name: str) -> bool:
         value = self.defaults[name]
-        is_whole = value is None or _is_number(value) and value % 1 == 0
+        is_whole = value is None or is_number(value) and value % 1 == 0
         return is_whole and (name in self.roles.counts or name in self.roles.limits)
 
     def _numbers(self, settings: Settings) -> Iterator[tuple[str, int | None, Any]]:
@@ -117,7 +114,7 @@ class Space:
             parts: Iterable[tuple[int | None, Any]] = [(None, value)]
             if isinstance(value, tuple):
                 parts = enumerate(value)
-            yield from ((name, part, x) for part, x in parts if _is_number(x))
+            yield from ((name, part, x) for part, x in parts if is_number(x))
 
     def _plain_to_see(self, name: str, value: Any, turn: int) -> list[Any]:
         """Values at which a term is neither lost in the others, nor equal to another."""
