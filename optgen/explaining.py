@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 
-from optgen.backends.interface import class_docstring, state_size
+from optgen.backends.docstrings import class_docstring, state_size
 from optgen.checking.verification import runnable
 from optgen.costs import SHAPE, STEP, Costs, costs
 from optgen.ir.algorithm import Algorithm

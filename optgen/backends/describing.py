@@ -1,24 +1,17 @@
-"""The functions by which the runtime learns about a spec: its states, asserts and names."""
-
-from collections.abc import Iterator
+"""The functions by which the runtime learns about a spec: its states and names."""
 
 from optgen.backends.code import (
-    Code,
     function,
-    in_f_string,
     python_literal,
     python_tuple,
 )
 from optgen.backends.graph import GraphWriter
-from optgen.backends.hoisted import Hoisted, HostWriter
+from optgen.backends.hoisted import HOST_ARGUMENTS, Hoisted, HostWriter
 from optgen.backends.names import Names
-from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, LoweredMethod, Slot, leaves
+from optgen.ir.algorithm import Algorithm, LoweredMethod, Slot, leaves
 from optgen.ir.guards import condition
-from optgen.ir.lower_expressions import Requirement
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
 from optgen.language.declarations import State
-
-_HOST_ARGUMENTS = ["group: Group", "at: Facts"]
 
 
 def layout_function(algorithm: Algorithm, name: str) -> str:
@@ -36,75 +29,10 @@ def layout_function(algorithm: Algorithm, name: str) -> str:
         )
     return function(
         name,
-        _HOST_ARGUMENTS,
+        HOST_ARGUMENTS,
         "tuple[Value, ...]",
         [*writer.lines, f"return {python_tuple(parts)}"],
     )
-
-
-def shown_values(requirement: Requirement) -> list[Node]:
-    return [part for part in requirement.message if isinstance(part, Node)]
-
-
-def when_checked(requirement: Requirement) -> str:
-    """The earliest time at which an assert's test and message are known."""
-    values = [requirement.test, *shown_values(requirement)]
-    inputs = frozenset().union(*map(leaves, values))
-    if inputs & {"is_sparse", "mode"}:
-        return "step"
-    return "parameter" if inputs & (SHAPE_FACTS | {"machine_eps"}) else "arguments"
-
-
-def check_functions(
-    algorithm: Algorithm, prefix: str
-) -> Iterator[tuple[str, str, str]]:
-    """For each time at which asserts can be made: that time, a name and its function."""
-    for when in ("arguments", "parameter", "step"):
-        writer = HostWriter(algorithm, Names())
-        for requirement in algorithm.requirements:
-            if when_checked(requirement) == when and requirement.test is not TRUE:
-                _write_check(
-                    writer,
-                    requirement,
-                    "ValueError" if when == "arguments" else "Unsteppable",
-                )
-        if writer.lines:
-            name = f"{prefix}_check_{when}"
-            yield when, name, function(name, _HOST_ARGUMENTS, "None", writer.lines)
-
-
-def _write_check(writer: HostWriter, requirement: Requirement, error: str) -> None:
-    nodes = postorder([requirement.test])
-    shown = {
-        node.attr[0]: f"group[{node.attr[0]!r}]" for node in nodes if node.op == "hyper"
-    }
-    if any(node.op in SHAPE_FACTS for node in nodes):
-        shown["shape"] = "tuple(at.shape)"
-    message = requirement.message or (
-        f"{writer.algorithm.program.name} needs {requirement.text}",
-    )
-    test, *values = writer.values([requirement.test, *shown_values(requirement)])
-    remaining = iter(values)
-    pieces = [
-        in_f_string(part) if isinstance(part, str) else _field(writer, next(remaining))
-        for part in message
-    ]
-    if shown:
-        got = ", ".join(f"{name}={{{code}!r}}" for name, code in shown.items())
-        pieces.append(f" (got {got})")
-    text = (
-        f'f"{"".join(pieces)}"' if values or shown else repr("".join(map(str, message)))
-    )
-    writer.lines += [f"if violated({test.text}):", f"    raise {error}({text})"]
-
-
-def _field(writer: HostWriter, value: Code) -> str:
-    """Before Python 3.12, an f-string's fields can hold only some expressions."""
-    if any(c in value.text for c in '"\\#{}'):
-        name = writer.names.fresh("shown")
-        writer.lines.append(f"{name} = {value.text}")
-        return f"{{{name}}}"
-    return f"{{{value.text}}}"
 
 
 def shared_inputs_function(algorithm: Algorithm, name: str) -> str | None:
@@ -125,7 +53,7 @@ def shared_inputs_function(algorithm: Algorithm, name: str) -> str | None:
     )
     return function(
         name,
-        _HOST_ARGUMENTS,
+        HOST_ARGUMENTS,
         "list[tuple[str, tuple[str, ...], Value]]",
         [*writer.lines, f"return [{' '.join(items)}]"],
     )
@@ -192,7 +120,7 @@ def trace_function(algorithm: Algorithm, name: str) -> str:
     returns = "Steps" if algorithm.totals else "list[tuple[Value, ...]]"
     return writer.function(
         name,
-        [*_HOST_ARGUMENTS, "stack: Alone", *arguments],
+        [*HOST_ARGUMENTS, "stack: Alone", *arguments],
         returns,
         f"[{' '.join(rows)}]",
     )
@@ -214,7 +142,7 @@ def method_function(algorithm: Algorithm, method: LoweredMethod, name: str) -> s
     result = python_tuple(code.text for code in results)
     return writer.function(
         name,
-        [*_HOST_ARGUMENTS, "stack: Alone", *arguments],
+        [*HOST_ARGUMENTS, "stack: Alone", *arguments],
         "tuple[Value, ...]",
         result,
     )
@@ -230,7 +158,7 @@ def start_function(algorithm: Algorithm, slot: Slot, name: str) -> str:
     ):
         p = writer.graph.variable(algorithm.param)
         writer.graph.lines.insert(0, f"stack = Alone({p}.shape, {p}.dtype, {p}.device)")
-    return writer.function(name, [*arguments, *_HOST_ARGUMENTS], "Value", result.text)
+    return writer.function(name, [*arguments, *HOST_ARGUMENTS], "Value", result.text)
 
 
 def state_record(algorithm: Algorithm, slot: Slot, start: str | None) -> str:

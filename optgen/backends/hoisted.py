@@ -19,6 +19,7 @@ from optgen.ir.nodes import Node, Type, postorder
 from optgen.ir.stages import is_literal
 from optgen.operations import COMPARISONS, OPERATIONS
 
+HOST_ARGUMENTS = ["group: Group", "at: Facts"]
 _TEMPLATES = {
     "step": "at.step",
     "shape": "at.shape",
@@ -146,5 +147,5 @@ class Hoisted:
         return (
             "\n".join(declaration)
             + "\n"
-            + function(function_name, ["group: Group", "at: Facts"], class_name, body)
+            + function(function_name, HOST_ARGUMENTS, class_name, body)
         )

@@ -5,7 +5,9 @@ from typing import Any
 
 from optgen import limits
 from optgen.backends import describing, interface
+from optgen.backends.checks import check_functions
 from optgen.backends.code import python_literal
+from optgen.backends.docstrings import class_docstring
 from optgen.backends.fused import glue_function, stage_function, stage_record
 from optgen.backends.hoisted import Hoisted
 from optgen.backends.inplace import InPlaceWriter
@@ -131,7 +133,7 @@ def _source(
         for i, slot in enumerate(algorithm.slots)
         if slot.init.op != "const"
     }
-    checks = list(describing.check_functions(algorithm, prefix))
+    checks = list(check_functions(algorithm, prefix))
     if shapes := shape_functions(algorithm, f"{prefix}_check_shapes"):
         checks.append(("shapes", f"{prefix}_check_shapes", shapes))
     shared_inputs = describing.shared_inputs_function(
@@ -186,7 +188,7 @@ def _source(
         checks={when: name for when, name, _ in checks},
         has_shared_inputs=shared_inputs is not None,
         traits=traits,
-        doc=interface.class_docstring(algorithm),
+        doc=class_docstring(algorithm),
         hyperparameters=[hyper.name for hyper in program.hyperparameters],
         constructor=interface.constructor(algorithm),
         methods=methods,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from optgen.backends.checks import shown_values, when_checked
 from optgen.backends.code import in_f_string
-from optgen.backends.describing import shown_values, when_checked
 from optgen.backends.plain.numbers import Numbers
 from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.ir import build
