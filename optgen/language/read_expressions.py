@@ -56,7 +56,7 @@ def _instead(name: str) -> str:
     name = name.rstrip("_")
     if name in _SPELLINGS:
         return f"write `{_SPELLINGS[name]}(...)`, with `from sympy import {_SPELLINGS[name]}`"
-    if name in vocabulary.__all__:
+    if name in vocabulary.WORDS:
         return f"write `{name}(...)`, with `from optgen import {name}`"
     if name == "where":
         return "write `a if test else b`"
@@ -274,7 +274,7 @@ class ExpressionReader(ABC):
         if package == "builtins" and name == "sum":
             function = vocabulary.sum
             self.warn(node, _PYTHONS_SUM)
-        is_word = name in vocabulary.__all__ and function is getattr(vocabulary, name)
+        is_word = name in vocabulary.WORDS and function is getattr(vocabulary, name)
         foreign = package in ("sympy", "torch", "numpy", "builtins")
         if isinstance(function, FunctionType) and not is_word and not foreign:
             named = {str(k.arg): self.meaning(k.value) for k in node.keywords}

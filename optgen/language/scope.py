@@ -114,7 +114,7 @@ class Scope:
         raise SpecError(f"`{name}` is not defined{self._remedy(name)}")
 
     def _remedy(self, name: str) -> str:
-        if name in vocabulary.__all__:
+        if name in vocabulary.WORDS:
             return f"; add `from optgen import {name}`"
         if name in SYMPY_FUNCTIONS:
             return f"; add `from sympy import {name}`"

@@ -1,17 +1,13 @@
 """The functions that a spec imports from optgen. Each returns a SymPy expression."""
 
+from types import FunctionType
 from typing import Any
 
 from sympy import Expr
 
+import optgen
 from optgen.errors import SpecError
 from optgen.language.expressions import call, literal, python_value
-
-__all__ = [
-    "amax", "amin", "argsort", "cast", "eigh", "eye", "first", "is_sparse",
-    "is_tensor", "leading", "machine_eps", "mean", "ndim", "norm", "numel", "option",
-    "qr", "reshape", "shape", "sum", "svd", "take", "transpose",
-]  # fmt: skip
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
@@ -147,3 +143,8 @@ def qr(x: Any) -> Expr:
 def svd(x: Any) -> Expr:
     """U, the singular values, falling, as a row, and V: `x = (U * S) @ V.T`."""
     return call("svd", x)
+
+
+WORDS = frozenset(
+    name for name in optgen.__all__ if isinstance(globals().get(name), FunctionType)
+)
