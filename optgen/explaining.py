@@ -8,6 +8,7 @@ from optgen.checking.verification import runnable
 from optgen.costs import SHAPE, STEP, Costs, costs
 from optgen.ir.algorithm import Algorithm
 from optgen.language.latex import block_latex, plain
+from optgen.language.liveness import without_asserts
 from optgen.language.printing import block_lines
 from optgen.language.program import REQUIRED, Program
 
@@ -44,7 +45,8 @@ def _cost_lines(cost: Costs) -> list[str]:
 def _text(algorithm: Algorithm) -> str:
     program = algorithm.program
     sections = {
-        f"{method.name}()": block_lines(method.body) for method in program.methods
+        f"{method.name}()": block_lines(without_asserts(program, method.body))
+        for method in program.methods
     }
     sections[f"Cost, {_SETTING}"] = _cost_lines(_costs(algorithm))
     rest = ("\n    ".join([f"{title}:", *lines]) for title, lines in sections.items())
@@ -64,7 +66,7 @@ def as_latex(algorithms: list[Algorithm]) -> str:
             "\n".join(
                 [
                     rf"\paragraph{{{plain(program.name)}}}",
-                    block_latex(program.body),
+                    block_latex(without_asserts(program, program.body)),
                     *(f"% {note}" for note in notes),
                 ]
             )
@@ -81,14 +83,32 @@ def _signature(program: Program) -> str:
     return "\n    ".join([f"{program.name}(params,", *lines]).rstrip(",") + ")"
 
 
+def _cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", r"\|")
+
+
+def _argument_table(program: Program) -> str:
+    rows = [
+        f"| `{h.name}` | {_cell(h.doc)} |" for h in program.hyperparameters if h.doc
+    ]
+    return "\n".join(["| argument | means |", "| --- | --- |", *rows]) if rows else ""
+
+
 def _section(algorithm: Algorithm, cost: Costs) -> str:
     program, conventions = algorithm.program, algorithm.program.conventions
-    code = [_signature(program), "", *block_lines(program.body)]
+    code = [
+        _signature(program),
+        "",
+        *block_lines(without_asserts(program, program.body)),
+    ]
     for method in program.methods:
         code += [
             "",
             f"{method.name}():",
-            *(f"    {line}" for line in block_lines(method.body)),
+            *(
+                f"    {line}"
+                for line in block_lines(without_asserts(program, method.body))
+            ),
         ]
     facts = [
         *([f"paper: {conventions.paper}"] if conventions.paper else []),
@@ -103,6 +123,7 @@ def _section(algorithm: Algorithm, cost: Costs) -> str:
         f"## {program.name}",
         program.doc,
         "\n".join(["```text", *code, "```"]),
+        _argument_table(program),
         "\n".join(f"- {fact}" for fact in facts),
     ]
     return "\n\n".join(filter(None, parts))
@@ -121,9 +142,8 @@ def as_markdown(algorithms: list[Algorithm]) -> str:
         summary = " ".join(
             [first, *(part for part in rest if part.startswith("With `"))]
         )
-        summary = " ".join(summary.split()).replace("|", r"\|")
         table.append(
-            f"| [{name}](#{name.lower()}) | {_bytes(cost)} | {len(cost.passes)} | {summary} |"
+            f"| [{name}](#{name.lower()}) | {_bytes(cost)} | {len(cost.passes)} | {_cell(summary)} |"
         )
     return "\n\n".join(
         [

@@ -1,10 +1,18 @@
 """The docstring of a generated class."""
 
+import textwrap
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from optgen.ir.algorithm import Algorithm, Slot
 from optgen.ir.nodes import TRUE
 from optgen.language.declarations import State
+from optgen.language.liveness import without_asserts
 from optgen.language.printing import block_lines
-from optgen.language.program import REQUIRED
+from optgen.language.program import REQUIRED, Hyperparameter
+
+PARAMS = "the parameters, or dicts that define groups"
+_ARGUMENT_WIDTH = 88 - 8
 
 _SIZES = {
     None: "like the parameter",
@@ -22,17 +30,40 @@ def state_size(slot: Slot) -> str:
     return size if slot.exists is TRUE else f"{size}, where it is used"
 
 
-def class_docstring(algorithm: Algorithm) -> str:
+def default_text(hyper: Hyperparameter) -> str:
+    return "required" if hyper.default is REQUIRED else f"default {hyper.default!r}"
+
+
+def argument_lines(name: str, text: str, note: str = "") -> list[str]:
+    """An entry of `Args:`, wrapped for a class's docstring. The `note` stays whole."""
+    *lines, last = textwrap.wrap(
+        f"{name}: {text}",
+        _ARGUMENT_WIDTH,
+        subsequent_indent="    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    if note and len(f"{last} {note}") > _ARGUMENT_WIDTH:
+        return [*lines, last, f"    {note}"]
+    return [*lines, f"{last} {note}".rstrip()]
+
+
+def class_docstring(
+    algorithm: Algorithm, keywords: Mapping[str, str] = MappingProxyType({})
+) -> str:
+    """`keywords` describes the arguments that follow the hyperparameters."""
     program = algorithm.program
-    arguments = [
-        f"{h.name}: {'required' if h.default is REQUIRED else f'default {h.default!r}'}"
-        for h in program.hyperparameters
-    ]
+    arguments = argument_lines("params", PARAMS)
+    for hyper in program.hyperparameters:
+        note = f"({default_text(hyper)})" if hyper.doc else default_text(hyper)
+        arguments += argument_lines(hyper.name, hyper.doc, note)
+    for name, text in keywords.items():
+        arguments += argument_lines(name, text)
     sections = {
         f"Equations, for parameter {program.param} with gradient {program.grad} at step {program.step}": block_lines(
-            program.body
+            without_asserts(program, program.body)
         ),
-        "Args": ["params: the parameters, or dicts that define groups", *arguments],
+        "Args": arguments,
         "State": [
             f"{slot.stored.key} ({slot.stored.name}): {state_size(slot)}"
             for slot in algorithm.slots

@@ -81,7 +81,7 @@ def statement_text(statement: Statement) -> str:
     return f"{word} {expression_text(statement.test)}"
 
 
-def _is_unpacked(value: Expr) -> bool:
+def is_unpacked(value: Expr) -> bool:
     """Whether `value` is one of the parts in `a, b = whole`."""
     name, args = split(value)
     return name == "item" and len(args) == 3 and args[2] > 1
@@ -92,7 +92,7 @@ def block_lines(block: Block) -> list[str]:
     lines, unpacked = [], []
     for statement in block:
         match statement:
-            case Equation(target=target, value=value) if _is_unpacked(value):
+            case Equation(target=target, value=value) if is_unpacked(value):
                 whole, index, count = split(value)[1]
                 unpacked.append(display_name(target))
                 if index == count - 1:

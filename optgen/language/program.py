@@ -65,6 +65,8 @@ class Hyperparameter:
     position: Position
     parts: tuple[str, ...] = ()
     """The names into which the spec unpacks it."""
+    doc: str = ""
+    """What it is for, on one line."""
 
 
 @dataclass(frozen=True)

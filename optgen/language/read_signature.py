@@ -16,7 +16,7 @@ from optgen.language.read_statements import StatementReader
 from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
 
-_RESERVED = ("params", "param_names", *TORCH_KEYWORDS, *OWN_KEYWORDS)
+RESERVED = ("params", "param_names", *TORCH_KEYWORDS, *OWN_KEYWORDS)
 
 
 def plain_constant(value: Any) -> Any:
@@ -74,7 +74,7 @@ class Signature:
         found = []
         for arg in self.tree.args.kwonlyargs:
             default, position = self._defaults[arg.arg], self.source.position(arg)
-            if arg.arg in _RESERVED:
+            if arg.arg in RESERVED:
                 message = f"`{arg.arg}` is taken: every optimizer has it already; choose another name"
                 raise self.source.error(arg, message)
             if isinstance(default, State | Shared):

@@ -10,6 +10,11 @@ import sympy
 from optgen import limits
 from optgen.errors import SpecError, suggestion
 from optgen.language.declarations import TORCH_KEYWORDS, Definition, Patch, Shared
+from optgen.language.descriptions import (
+    docstring,
+    read_docstring,
+    with_conventional_doc,
+)
 from optgen.language.program import (
     REQUIRED,
     Block,
@@ -46,10 +51,6 @@ def read_spec(definition: Definition | Program) -> Program:
             raise error.at(reader.position) from None
 
 
-def _docstring(source: Source) -> str:
-    return inspect.cleandoc(source.function.__doc__ or "")
-
-
 def _names_in(tree: ast.AST) -> list[str]:
     return [
         node.id if isinstance(node, ast.Name) else node.arg
@@ -83,17 +84,16 @@ class _SpecReader:
     def program(self) -> Program:
         definition, conventions = self.definition, self.definition.conventions
         self.body = list(self._function(self.signature, prefix=""))
+        docs = [self._describe(self.signature)]
         for patch in definition.patches:
-            self._patch(patch)
+            doc = self._patch(patch)
+            docs.append(f"With `{patch.name}`: {doc} {patch.paper}".strip(": "))
         methods = tuple(self._method(Source.of(f)) for f in conventions.methods)
         self._check_use(methods)
         self._check_conventions()
-        docs = [_docstring(definition.source)] + [
-            f"With `{patch.name}`: {_docstring(patch.source)} {patch.paper}".strip(": ")
-            for patch in definition.patches
-        ]
         if definition.patches:
             conventions = dataclasses.replace(conventions, follows="")
+        body = tuple(self.body)
         return Program(
             definition.name,
             "\n\n".join(filter(None, docs)),
@@ -101,8 +101,10 @@ class _SpecReader:
             self.leading[1],
             self.leading[2],
             tuple(self.stored),
-            tuple(self.hyperparameters.values()),
-            tuple(self.body),
+            tuple(
+                with_conventional_doc(h, body) for h in self.hyperparameters.values()
+            ),
+            body,
             methods,
             conventions,
             self.position,
@@ -156,6 +158,16 @@ class _SpecReader:
                 )
         return block
 
+    def _describe(self, signature: Signature, replaced: tuple[str, ...] = ()) -> str:
+        """Takes the descriptions out of a function's docstring, and returns the rest."""
+        names = [*(arg.arg for arg in signature.tree.args.kwonlyargs), *replaced]
+        rest, described = read_docstring(signature.source, names, self.budget.warnings)
+        for name in names:
+            self.hyperparameters[name] = dataclasses.replace(
+                self.hyperparameters[name], doc=described.get(name, "")
+            )
+        return rest
+
     def _add_state(self, state: Stored) -> None:
         shared = isinstance(state.declared, Shared)
         keys = [s.key for s in self.stored if isinstance(s.declared, Shared) == shared]
@@ -168,7 +180,8 @@ class _SpecReader:
             raise SpecError(message, state.position)
         self.stored.append(state)
 
-    def _patch(self, patch: Patch) -> None:
+    def _patch(self, patch: Patch) -> str:
+        """Puts a patch's equations in, and returns what its docstring says of it."""
         signature = Signature(patch.source)
         decorator = next(iter(signature.tree.decorator_list), signature.tree)
         base = self.definition.source.function.__name__
@@ -190,6 +203,7 @@ class _SpecReader:
             self.body = [self._without(name, statement) for statement in self.body]
         self.body[place:place] = block
         self.patched_in.update(map(id, block))
+        return self._describe(signature, patch.replaces)
 
     def _place(self, patch: Patch, decorator: ast.AST) -> int:
         """Where a patch goes: after its anchor, and after earlier patches there."""
@@ -249,7 +263,7 @@ class _SpecReader:
                 )
             scope.bound[arg.arg] = sympy.Symbol(arg.arg)
         body = StatementReader(scope, self.budget).body(tree.body)
-        return Method(tree.name, _docstring(source), body)
+        return Method(tree.name, docstring(source), body)
 
     def _check_use(self, methods: tuple[Method, ...]) -> None:
         body, param = tuple(self.body), self.leading[0]

@@ -7,6 +7,7 @@ from sympy import Expr
 from optgen.errors import Position, SpecWarning
 from optgen.language.declarations import State
 from optgen.language.expressions import split
+from optgen.language.liveness import live_before, stored_names
 from optgen.language.printing import display_name
 from optgen.language.program import (
     Block,
@@ -46,44 +47,8 @@ def _bodies(program: Program) -> list[Block]:
     return [program.body, *(method.body for method in program.methods)]
 
 
-def _stored(program: Program) -> set[str]:
-    return {program.param, *(state.name for state in program.stored)}
-
-
 def _shown(name: str) -> str:
     return display_name(name).rpartition(".")[2]
-
-
-def _live_before(
-    block: Block, live: set[str], used: set[int], asserts: bool
-) -> set[str]:
-    """The names that `block` needs, to give those that are `live` after it.
-
-    Adds the equations whose value is read to `used`. With `asserts`, any reading counts.
-    Without, only one that leads to a stored value, or an assert on the parameter.
-    """
-    for statement in reversed(block):
-        reads = names_in(expression_of(statement))
-        if isinstance(statement, Equation):
-            if statement.target in live:
-                used.add(id(statement))
-            if statement.target in live or asserts:
-                live = live - {statement.target} | reads
-        elif isinstance(statement, Choice):
-            arms = (statement.then, statement.otherwise)
-            live = reads.union(
-                *(_live_before(arm, live, used, asserts) for arm in arms)
-            )
-        elif isinstance(statement, Repeat):
-            while (more := _live_before(statement.body, live, used, asserts)) - live:
-                live = live | more
-            live = live | reads
-        elif asserts:
-            live = live | reads
-            live = live.union(
-                *(names_in(p) for p in statement.message if not isinstance(p, str))
-            )
-    return live
 
 
 def _unused_values(program: Program) -> Iterator[SpecWarning]:
@@ -93,8 +58,8 @@ def _unused_values(program: Program) -> Iterator[SpecWarning]:
     needed = set[str]().union(*map(names_in, lambdas), _limits(program))
     read_at_all, in_equations = set[int](), set[int]()
     for body in _bodies(program):
-        _live_before(body, _stored(program), read_at_all, asserts=True)
-        needed |= _live_before(body, _stored(program), in_equations, asserts=False)
+        live_before(body, stored_names(program), read_at_all, asserts=True)
+        needed |= live_before(body, stored_names(program), in_equations, asserts=False)
     for hyper in program.hyperparameters:
         if hyper.name not in needed:
             message = f"no equation reads the hyperparameter `{hyper.name}`; use it or remove it"
@@ -160,7 +125,9 @@ class _Logic:
     """Finds an `and` or `or` whose value Python would take from an operand."""
 
     def __init__(self, program: Program) -> None:
-        self.stored = _stored(program) - {s.name for s in program.stored if s.is_mode}
+        self.stored = stored_names(program) - {
+            s.name for s in program.stored if s.is_mode
+        }
         self.bools = {s.name for s in program.stored if s.is_mode}
         self.bools |= {
             h.name for h in program.hyperparameters if type(h.default) is bool
@@ -223,7 +190,7 @@ class _Aliases:
     """Finds a `+=` that torch would also apply to another name of the same tensor."""
 
     def __init__(self, program: Program) -> None:
-        self.stored = _stored(program)
+        self.stored = stored_names(program)
         tensors = [program.param, program.grad]
         tensors += [s.name for s in program.stored if isinstance(s.declared, State)]
         self.memory = {name: {object()} for name in tensors}
