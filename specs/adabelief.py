@@ -16,7 +16,16 @@ def AdaBelief(
     *, lr=1e-3, betas=(0.9, 0.999), eps=1e-16, weight_decay=0, amsgrad=False,
     decoupled_decay=True, fixed_decay=False, rectify=True, degenerated_to_sgd=True,
 ):
-    """Adam, dividing by how far the gradient strays from its momentum."""
+    """Adam, dividing by how far the gradient strays from its momentum.
+
+    Args:
+        eps: added to the variance at each step, and to the denominator
+        amsgrad: divide by the largest variance so far; only without rectify
+        decoupled_decay: apply the decay to the weights, not through the gradient
+        fixed_decay: do not scale a decoupled decay by lr
+        rectify: correct for the noisy variance of early steps, as RAdam does
+        degenerated_to_sgd: step by momentum alone until rectifying can start
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

@@ -13,7 +13,13 @@ def Adadelta(
     v=State("square_avg"), u=State("acc_delta"),
     *, lr=1.0, rho=0.9, eps=1e-6, weight_decay=0,
 ):
-    """The gradient, scaled by the size of past updates over that of past gradients."""
+    """The gradient, scaled by the size of past updates over that of past gradients.
+
+    Args:
+        rho: the decay rate of both mean squares
+        eps: added to both mean squares, under the root
+        weight_decay: adds this multiple of the weights to the gradient
+    """
     assert lr >= 0, f"Invalid learning rate: {lr}"
     assert 0 <= rho <= 1, f"Invalid rho value: {rho}"
     assert eps >= 0, f"Invalid epsilon value: {eps}"

@@ -18,7 +18,15 @@ def Adafactor(
     row=State("row_var", shape="row"), col=State("col_var", shape="column"), v=State("variance"),
     *, lr=1e-2, beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, weight_decay=0.0,
 ):
-    """Adam's second moment, kept for a matrix as one row and one column."""
+    """Adam's second moment, kept for a matrix as one row and one column.
+
+    Args:
+        lr: caps the relative step size, which is otherwise 1 / sqrt(t)
+        beta2_decay: a new squared gradient has the weight t to this power
+        eps: floors for the denominator (None: machine epsilon) and the weights' RMS
+        d: the largest root mean square of an update
+        weight_decay: each step shrinks the weights by lr times this
+    """
     eps1, eps2 = eps
     assert lr >= 0, f"Learning rate should be >= 0 but is: {lr}"
     assert beta2_decay <= 0, f"beta2_decay should be <= 0 but is: {beta2_decay}"

@@ -15,7 +15,13 @@ def Adagrad(
     s=State("sum", init=lambda initial_accumulator_value: initial_accumulator_value, argument="state_sums"),
     *, lr=1e-2, lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10,
 ):
-    """The gradient, over the root of the sum of all its squares so far."""
+    """The gradient, over the root of the sum of all its squares so far.
+
+    Args:
+        lr_decay: lr is divided by 1 plus this times the steps so far
+        weight_decay: adds this multiple of the weights to the gradient
+        initial_accumulator_value: where the sum of squares starts
+    """
     assert lr >= 0, f"Invalid learning rate: {lr}"
     assert lr_decay >= 0, f"Invalid lr_decay value: {lr_decay}"
     assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"

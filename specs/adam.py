@@ -37,7 +37,12 @@ def Adam(
     *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, amsgrad=False,
     decoupled_weight_decay=False,
 ):
-    """The gradient's running mean, over the root of its running mean square."""
+    """The gradient's running mean, over the root of its running mean square.
+
+    Args:
+        amsgrad: divide by the largest second moment so far
+        decoupled_weight_decay: apply the decay to the weights, not through the gradient
+    """
     beta1, beta2 = betas
     check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
     check_tensor_arguments(lr, beta1, beta2)

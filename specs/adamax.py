@@ -14,7 +14,13 @@ def Adamax(
     m=State("exp_avg"), u=State("exp_inf"),
     *, lr=2e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0,
 ):
-    """Adam with a decaying maximum in place of the root mean square."""
+    """Adam with a decaying maximum in place of the root mean square.
+
+    Args:
+        betas: the decay rates of the momentum and of the maximum
+        eps: added to the gradient's size, inside the maximum
+        weight_decay: adds this multiple of the weights to the gradient
+    """
     beta1, beta2 = betas
     check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
 

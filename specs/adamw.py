@@ -15,7 +15,13 @@ def AdamW(
     m=State("exp_avg"), v=State("exp_avg_sq"), v_max=State("max_exp_avg_sq"),
     *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, amsgrad=False,
 ):
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay.
+
+    Args:
+        betas: the decay rates of the first and second moments
+        weight_decay: each step shrinks the weights by lr times this
+        amsgrad: divide by the largest second moment so far
+    """
     beta1, beta2 = betas
     check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
     check_tensor_arguments(lr, beta1, beta2)

@@ -33,7 +33,15 @@ def AdamWScheduleFree(
     *, lr=0.0025, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, warmup_steps=0, r=0.0,
     weight_lr_power=2.0,
 ):
-    """AdamW that averages its iterates, in place of a learning-rate schedule."""
+    """AdamW that averages its iterates, in place of a learning-rate schedule.
+
+    Args:
+        betas: the average's share in the training point; the second moment's decay rate
+        weight_decay: adds this multiple of the weights to the update
+        warmup_steps: the steps over which lr rises linearly
+        r: an iterate's weight in the average grows as t to this power
+        weight_lr_power: the power of the largest lr so far in that weight
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 < beta1 <= 1 and 0 <= beta2 < 1

@@ -13,7 +13,12 @@ def Adan(
     minus_last=State("neg_pre_grad"),
     *, lr=1e-3, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0.0, no_prox=False,
 ):
-    """Adam with Nesterov momentum, estimated from the change in the gradient."""
+    """Adam with Nesterov momentum, estimated from the change in the gradient.
+
+    Args:
+        betas: the decay rates for the gradient, its change, and the second moment
+        no_prox: decay as AdamW does, not by a division after the step
+    """
     beta1, beta2, beta3 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1 and 0 <= beta3 < 1

@@ -14,7 +14,15 @@ def AdEMAMix(
     *, lr=1e-3, betas=(0.9, 0.999, 0.9999), weight_decay=0.0, weight_decouple=False,
     fixed_decay=False, alpha=5.0, t_alpha_beta3=None, eps=1e-8,
 ):
-    """Adam with a second, much slower momentum."""
+    """Adam with a second, much slower momentum.
+
+    Args:
+        betas: the decay rates of the fast momentum, second moment and slow momentum
+        weight_decouple: apply the decay to the weights, not through the gradient
+        fixed_decay: do not scale a decoupled decay by lr
+        alpha: the weight of the slow momentum
+        t_alpha_beta3: the steps over which alpha and beta3 warm up, or None
+    """
     beta1, beta2, beta3 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1 and 0 <= beta3 < 1

@@ -14,7 +14,13 @@ def Adopt(
     *, lr=1e-3, betas=(0.9, 0.9999), eps=1e-6, clip_exp=0.333, weight_decay=0.0,
     decoupled=False,
 ):
-    """Momentum of the gradient, normalised by the gradients before it."""
+    """Momentum of the gradient, normalised by the gradients before it.
+
+    Args:
+        eps: the least denominator
+        clip_exp: clips the normalised gradient at t - 1 to this power, unless None
+        decoupled: apply the decay to the weights, not through the gradient
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

@@ -15,7 +15,15 @@ def ASGD(
     eta=State("eta", init=lambda lr: lr, shape="scalar", dtype="default"),
     *, lr=1e-2, lambd=1e-4, alpha=0.75, t0=1e6, weight_decay=0,
 ):
-    """SGD with a falling rate, which keeps the average of its weights from step t0 on."""
+    """SGD with a falling rate, which keeps the average of its weights from step t0 on.
+
+    Args:
+        lr: the first learning rate
+        lambd: how fast the rate falls; it also shrinks the weights
+        alpha: the power with which the rate falls
+        t0: the step after which averaging starts
+        weight_decay: adds this multiple of the weights to the gradient
+    """
     assert lr >= 0, f"Invalid learning rate: {lr}"
     assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"
 

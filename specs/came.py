@@ -24,7 +24,14 @@ def CAME(
     *, lr, eps=(1e-30, 1e-16), clip_threshold=1.0, betas=(0.9, 0.999, 0.9999),
     weight_decay=0.0,
 ):
-    """Adafactor with momentum, slowed where the momentum and the new step disagree."""
+    """Adafactor with momentum, slowed where the momentum and the new step disagree.
+
+    Args:
+        eps: added to the squared gradient, and to the instability
+        clip_threshold: the largest root mean square of the normalised gradient
+        betas: the decay rates of the momentum, second moment and instability
+        weight_decay: each step shrinks the weights by lr times this
+    """
     eps1, eps2 = eps
     beta1, beta2, beta3 = betas
     assert lr >= 0

@@ -14,7 +14,17 @@ def FlatMuon(
     *, lr=1e-3, weight_decay=0.1, momentum=0.95, nesterov=True,
     ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7, ns_steps=5, adjust_lr_fn=None,
 ):
-    """Muon for convolution kernels too: each is a matrix with a row for an output channel."""
+    """Muon for convolution kernels too: each is a matrix with a row for an output channel.
+
+    Args:
+        weight_decay: each step shrinks the weights by lr times this
+        nesterov: blend the gradient with the momentum once more
+        ns_coefficients: a, b and c of the Newton-Schulz polynomial
+        eps: the least norm that a matrix is divided by
+        ns_steps: the number of Newton-Schulz rounds
+        adjust_lr_fn: how lr follows the shape: None or "original", "match_rms_adamw",
+            or "spectral_unclamped"
+    """
     assert lr >= 0
     assert momentum >= 0
     assert weight_decay >= 0

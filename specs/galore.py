@@ -36,7 +36,15 @@ def GaLore(
     *, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.0, eps=1e-6,
     rank=None, update_proj_gap=50, scale=1.0, max_precondition_dim=10000,
 ):
-    """AdamW in the gradient's leading singular subspace, for the groups that have a `rank`."""
+    """AdamW in the gradient's leading singular subspace, for the groups that have a `rank`.
+
+    Args:
+        weight_decay: each step shrinks the weights by lr times this
+        rank: the size of the subspace, or None for no projection
+        update_proj_gap: the steps between two choices of the subspace
+        scale: multiplies a projected update
+        max_precondition_dim: no projection where the shorter side is above this
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

@@ -15,7 +15,17 @@ def Lamb(
     grad_averaging=True, max_grad_norm=1.0, trust_clip=False, always_adapt=False,
     decoupled_decay=False,
 ):
-    """Adam, with each parameter's update scaled to that parameter's norm."""
+    """Adam, with each parameter's update scaled to that parameter's norm.
+
+    Args:
+        bias_correction: correct both moments for their start at zero
+        weight_decay: the strength of the decay; it also turns the trust ratio on
+        grad_averaging: weight the gradient by 1 - beta1 in the momentum, not by 1
+        max_grad_norm: clips the norm of all gradients together, unless None
+        trust_clip: cap the trust ratio at 1
+        always_adapt: apply the trust ratio even without weight decay
+        decoupled_decay: apply the decay to the weights, not through the update
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

@@ -15,7 +15,11 @@ def LaProp(
     v=State("exp_avg_sq"),
     *, lr=4e-4, betas=(0.9, 0.999), eps=1e-15, weight_decay=0.0,
 ):
-    """Momentum of the normalised gradient, with the learning rate inside it."""
+    """Momentum of the normalised gradient, with the learning rate inside it.
+
+    Args:
+        weight_decay: each step shrinks the weights by lr times this
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

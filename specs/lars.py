@@ -13,7 +13,17 @@ def Lars(
     *, lr=1.0, momentum=0, dampening=0, weight_decay=0, nesterov=False,
     trust_coeff=1e-3, eps=1e-8, trust_clip=False, always_adapt=False,
 ):
-    """SGD, with each parameter's gradient scaled to that parameter's norm."""
+    """SGD, with each parameter's gradient scaled to that parameter's norm.
+
+    Args:
+        dampening: the share of each later gradient kept out of the momentum
+        weight_decay: the strength of the decay; it also turns the trust ratio on
+        nesterov: step along the gradient plus momentum times the buffer
+        trust_coeff: multiplies the trust ratio
+        eps: added to the trust ratio's denominator
+        trust_clip: divide the trust ratio by lr, and cap it at 1
+        always_adapt: apply the trust ratio even without weight decay
+    """
     assert lr >= 0
     assert momentum >= 0
     assert weight_decay >= 0

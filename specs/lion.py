@@ -13,7 +13,12 @@ def Lion(
     m=State("exp_avg"),
     *, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0,
 ):
-    """The sign of a blend of the gradient and its momentum."""
+    """The sign of a blend of the gradient and its momentum.
+
+    Args:
+        betas: the momentum's share in the blend, and its decay rate
+        weight_decay: each step shrinks the weights by lr times this
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 <= 1 and 0 <= beta2 <= 1

@@ -16,7 +16,13 @@ def MADGRAD(
     v=State("grad_sum_sq"), s=State("s"), x0=State("x0", init=lambda p: p, exact=True),
     *, lr=1e-2, momentum=0.9, weight_decay=0, eps=1e-6, decoupled_decay=False,
 ):
-    """Dual averaging with momentum, dividing by a cube root."""
+    """Dual averaging with momentum, dividing by a cube root.
+
+    Args:
+        momentum: the share of the old weights that a step keeps
+        eps: added to the denominator, and to lr
+        decoupled_decay: apply the decay to the weights, not through the gradient
+    """
     assert lr >= 0
     assert 0 <= momentum < 1
     assert weight_decay >= 0

@@ -14,7 +14,16 @@ def Mars(
     *, lr=3e-3, betas=(0.9, 0.99), eps=1e-8, weight_decay=0.0, gamma=0.025,
     mars_type="adamw", optimize_1d=False, lr_1d_factor=1.0, betas_1d=None,
 ):
-    """AdamW or Lion on a gradient corrected by its last change; AdamW for vectors."""
+    """AdamW or Lion on a gradient corrected by its last change; AdamW for vectors.
+
+    Args:
+        weight_decay: each step shrinks the weights by its step size times this
+        gamma: the strength of the correction
+        mars_type: "adamw" or "lion": the rule for a corrected gradient
+        optimize_1d: correct the gradients of vectors too
+        lr_1d_factor: multiplies lr for uncorrected vectors
+        betas_1d: betas for uncorrected vectors, or None for the same
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

@@ -41,7 +41,17 @@ def Muon(
     *, lr=1e-3, weight_decay=0.1, momentum=0.95, nesterov=True,
     ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7, ns_steps=5, adjust_lr_fn=None,
 ):
-    """Momentum, orthogonalised, for matrices."""
+    """Momentum, orthogonalised, for matrices.
+
+    Args:
+        weight_decay: each step shrinks the weights by lr times this
+        nesterov: blend the gradient with the momentum once more
+        ns_coefficients: a, b and c of the Newton-Schulz polynomial
+        eps: the least norm that a matrix is divided by
+        ns_steps: the number of Newton-Schulz rounds
+        adjust_lr_fn: how lr follows the shape: None or "original", "match_rms_adamw",
+            or "spectral_unclamped"
+    """
     assert lr >= 0, f"Learning rate should be >= 0 but is: {lr}"
     assert momentum >= 0, f"momentum should be >= 0 but is: {momentum}"
     assert weight_decay >= 0, f"weight decay should be >= 0 but is: {weight_decay}"

@@ -16,7 +16,12 @@ def NAdam(
     *, lr=2e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, momentum_decay=4e-3,
     decoupled_weight_decay=False,
 ):
-    """Adam with Nesterov momentum, which warms up."""
+    """Adam with Nesterov momentum, which warms up.
+
+    Args:
+        momentum_decay: how fast the momentum warms up
+        decoupled_weight_decay: apply the decay to the weights, not through the gradient
+    """
     beta1, beta2 = betas
     check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
     assert momentum_decay >= 0, f"Invalid momentum_decay value: {momentum_decay}"

@@ -16,7 +16,13 @@ def NovoGrad(
     *, lr=1e-3, betas=(0.95, 0.98), eps=1e-8, weight_decay=0, grad_averaging=False,
     amsgrad=False, decoupled_decay=False,
 ):
-    """Momentum of the gradient, normalised by one second moment for each parameter."""
+    """Momentum of the gradient, normalised by one second moment for each parameter.
+
+    Args:
+        grad_averaging: weight the gradient by 1 - beta1 in the momentum, not by 1
+        amsgrad: divide by the largest second moment so far
+        decoupled_decay: apply the decay to the weights, not through the momentum
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

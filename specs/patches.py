@@ -9,7 +9,11 @@ FLOAT32_EPS = 2.0**-23
 
 @patch(after="update", paper="arXiv:2411.16085")
 def cautious(update, g, *, mask_floor=1e-3):
-    """Step only where the update agrees with the gradient."""
+    """Step only where the update agrees with the gradient.
+
+    Args:
+        mask_floor: the least share of agreeing elements that the update is divided by
+    """
     assert mask_floor > 0
     mask = 1 if update * g > 0 else 0
     update = update * mask / Max(mean(mask), mask_floor)
@@ -30,14 +34,23 @@ def trust_ratio(update, p):
 
 @patch(after="update", paper="arXiv:1804.04235")
 def clip_update(update, *, update_threshold=1.0):
-    """Scale the update down where its root mean square is above a threshold."""
+    """Scale the update down where its root mean square is above a threshold.
+
+    Args:
+        update_threshold: the largest root mean square of an update
+    """
     assert update_threshold > 0
     update = update / Max(1, sqrt(mean(update**2)) / update_threshold)
 
 
 @patch(after="g", paper="arXiv:2102.06171")
 def agc(p, g, *, agc_clip=0.01, agc_eps=1e-3):
-    """Clip each unit's gradient to a share of that unit's weights."""
+    """Clip each unit's gradient to a share of that unit's weights.
+
+    Args:
+        agc_clip: the largest ratio of a unit's gradient norm to its weight norm
+        agc_eps: the least weight norm that a unit is taken to have
+    """
     assert agc_clip > 0
     assert agc_eps >= 0
     limit = agc_clip * Max(norm(p, dim="unit"), agc_eps)
@@ -62,5 +75,9 @@ def orthograd(p, g):
 
 @patch(after="update", replaces="weight_decay", paper="arXiv:2510.12402")
 def cautious_weight_decay(update, p, lr, weight_decay):
-    """Decay only where the update and the weight have the same sign."""
+    """Decay only where the update and the weight have the same sign.
+
+    Args:
+        weight_decay: a decayed weight shrinks by lr times this
+    """
     p = (1 - lr * weight_decay) * p if update * p >= 0 else p

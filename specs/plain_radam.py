@@ -15,7 +15,12 @@ def PlainRAdam(
     m=State("exp_avg", dtype="float32"), v=State("exp_avg_sq", dtype="float32"),
     *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, degenerated_to_sgd=True,
 ):
-    """RAdam as Dassl has it: decoupled decay, float32 moments, and a choice to wait."""
+    """RAdam as Dassl has it: decoupled decay, float32 moments, and a choice to wait.
+
+    Args:
+        weight_decay: each step shrinks the weights by lr times this
+        degenerated_to_sgd: step by momentum alone until rectifying can start
+    """
     beta1, beta2 = betas
     check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
 

@@ -24,7 +24,19 @@ def Prodigy(
     *, lr=1.0, betas=(0.9, 0.999), beta3=None, eps=1e-8, weight_decay=0, decouple=True,
     use_bias_correction=False, safeguard_warmup=False, d0=1e-6, d_coef=1.0, growth_rate=inf,
 ):
-    """Adam that learns its step size, from an estimate of the distance to the solution."""
+    """Adam that learns its step size, from an estimate of the distance to the solution.
+
+    Args:
+        lr: multiplies the learnt step size; 0 freezes a group
+        beta3: the decay rate of the sums that estimate d; None is sqrt(beta2)
+        eps: added to the denominator, times d
+        decouple: apply the decay to the weights, not through the gradient
+        use_bias_correction: correct both moments for their start at zero
+        safeguard_warmup: keep lr out of the denominator of the estimate
+        d0: the first estimate of the distance d
+        d_coef: multiplies the estimate of d
+        growth_rate: the most that d is multiplied by in a step, once it has left d0
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

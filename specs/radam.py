@@ -21,7 +21,11 @@ def RAdam(
     m=State("exp_avg"), v=State("exp_avg_sq"),
     *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, decoupled_weight_decay=False,
 ):
-    """Adam that is plain momentum until its second moment can be trusted."""
+    """Adam that is plain momentum until its second moment can be trusted.
+
+    Args:
+        decoupled_weight_decay: apply the decay to the weights, not through the gradient
+    """
     beta1, beta2 = betas
     check_adam_arguments(lr, beta1, beta2, eps, weight_decay)
 

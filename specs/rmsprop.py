@@ -22,7 +22,14 @@ def RMSprop(
     b=State("momentum_buffer", argument="momentum_buffer_list"),
     *, lr=1e-2, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, centered=False,
 ):
-    """The gradient, over the root of its running mean square."""
+    """The gradient, over the root of its running mean square.
+
+    Args:
+        alpha: the decay rate of the running averages
+        eps: added to the denominator
+        weight_decay: adds this multiple of the weights to the gradient
+        centered: use the variance in place of the mean square
+    """
     check_rmsprop_arguments(lr, alpha, eps, weight_decay, momentum)
 
     if weight_decay != 0:

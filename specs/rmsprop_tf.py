@@ -19,6 +19,13 @@ def RMSpropTF(
     """RMSprop as TensorFlow has it: the mean square starts at one, and eps is under the root.
 
     Decoupled decay is not scaled by lr, as it is in timm's class of this name.
+
+    Args:
+        alpha: the decay rate of the running averages
+        eps: added to the mean square, under the root
+        centered: use the variance in place of the mean square
+        decoupled_decay: apply the decay to the weights, not through the gradient
+        lr_in_momentum: apply lr before the momentum, not after it
     """
     check_rmsprop_arguments(lr, alpha, eps, weight_decay, momentum)
 

@@ -13,7 +13,13 @@ def Rprop(
     previous=State("prev"), size=State("step_size", init=lambda lr: lr),
     *, lr=1e-2, etas=(0.5, 1.2), step_sizes=(1e-6, 50),
 ):
-    """A step size for each element, which grows while the gradient keeps its sign."""
+    """A step size for each element, which grows while the gradient keeps its sign.
+
+    Args:
+        lr: each element's first step size
+        etas: a step size's factors where the sign flips, and where it holds
+        step_sizes: the least and the greatest step size
+    """
     etaminus, etaplus = etas
     step_size_min, step_size_max = step_sizes
     assert lr >= 0, f"Invalid learning rate: {lr}"

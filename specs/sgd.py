@@ -13,7 +13,13 @@ def SGD(
     b=State("momentum_buffer", argument="momentum_buffer_list"),
     *, lr=1e-3, momentum=0, dampening=0, weight_decay=0, nesterov=False,
 ):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum.
+
+    Args:
+        dampening: the share of each later gradient kept out of the momentum
+        weight_decay: adds this multiple of the weights to the gradient
+        nesterov: step along the gradient plus momentum times the buffer
+    """
     assert lr >= 0, f"Invalid learning rate: {lr}"
     assert momentum >= 0, f"Invalid momentum value: {momentum}"
     assert weight_decay >= 0, f"Invalid weight_decay value: {weight_decay}"

@@ -42,7 +42,15 @@ def SGDScheduleFree(
     training=Shared("train_mode", False),
     *, lr=1.0, momentum=0.9, weight_decay=0, warmup_steps=0, r=0.0, weight_lr_power=2,
 ):
-    """SGD that averages its iterates, in place of a learning-rate schedule."""
+    """SGD that averages its iterates, in place of a learning-rate schedule.
+
+    Args:
+        momentum: the average's share in the training point
+        weight_decay: adds this multiple of the weights to the gradient
+        warmup_steps: the steps over which lr rises linearly
+        r: an iterate's weight in the average grows as t to this power
+        weight_lr_power: the power of the largest lr so far in that weight
+    """
     assert lr >= 0
     assert 0 < momentum < 1
     assert weight_decay >= 0

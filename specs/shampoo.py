@@ -41,7 +41,15 @@ def Shampoo(
     *, lr=1e-3, momentum=0.0, weight_decay=0.0, weight_decouple=False, fixed_decay=False,
     preconditioning_compute_steps=1, matrix_eps=1e-6, max_precondition_dim=10000,
 ):
-    """Full-matrix AdaGrad, with one factor for the rows and one for the columns."""
+    """Full-matrix AdaGrad, with one factor for the rows and one for the columns.
+
+    Args:
+        weight_decouple: apply the decay to the weights, not through the gradient
+        fixed_decay: do not scale a decoupled decay by lr
+        preconditioning_compute_steps: the steps between two inverse roots
+        matrix_eps: the factors' first diagonal, and the floor of their eigenvalues
+        max_precondition_dim: a side longer than this gets no factor
+    """
     assert lr >= 0
     assert 0 <= momentum < 1
     assert weight_decay >= 0

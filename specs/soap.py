@@ -54,7 +54,17 @@ def SOAP(
     precondition_frequency=10, max_precondition_dim=10000, precondition_1d=False,
     correct_bias=True, normalize_gradient=False, eps=1e-8,
 ):
-    """Adam in the eigenbasis of Shampoo's factors. The first step only finds that basis."""
+    """Adam in the eigenbasis of Shampoo's factors. The first step only finds that basis.
+
+    Args:
+        shampoo_beta: the decay rate of the factors; None is beta2
+        weight_decay: each step shrinks the weights by lr times this
+        precondition_frequency: the steps between two refinements of the basis
+        max_precondition_dim: a side longer than this is not rotated
+        precondition_1d: rotate vectors too
+        correct_bias: correct both moments for their start at zero
+        normalize_gradient: divide the update by its root mean square
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

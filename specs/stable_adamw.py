@@ -12,7 +12,12 @@ def StableAdamW(
     m=State("exp_avg"), v=State("exp_avg_sq"),
     *, lr, betas=(0.9, 0.99), weight_decay=0.01, eps=1e-6,
 ):
-    """AdamW that shortens its step where the second moment lags behind the gradient."""
+    """AdamW that shortens its step where the second moment lags behind the gradient.
+
+    Args:
+        weight_decay: each step shrinks the weights by its step size times this
+        eps: added to the denominator; also the floor of sqrt(v) in the step size
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1

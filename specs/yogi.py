@@ -15,7 +15,14 @@ def Yogi(
     *, lr=1e-2, betas=(0.9, 0.999), initial_accumulator=1e-6, weight_decay=0.0,
     weight_decouple=True, fixed_decay=False, eps=1e-3,
 ):
-    """Adam, with a second moment that moves by a share of the squared gradient alone."""
+    """Adam, with a second moment that moves by a share of the squared gradient alone.
+
+    Args:
+        betas: the momentum's decay rate, and how slowly the second moment moves
+        initial_accumulator: where both moments start
+        weight_decouple: apply the decay to the weights, not through the gradient
+        fixed_decay: do not scale a decoupled decay by lr
+    """
     beta1, beta2 = betas
     assert lr >= 0
     assert 0 <= beta1 < 1 and 0 <= beta2 < 1
