@@ -19,7 +19,11 @@ def NesterovAdamW(
     weight_decay=1e-2,
     nesterov=True,
 ):
-    """AdamW that looks one step ahead; with `nesterov=False`, AdamW itself."""
+    """AdamW that looks one step ahead.
+
+    Args:
+        nesterov: blend the gradient into the momentum once more; False gives AdamW
+    """
     beta1, beta2 = betas
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g**2
