@@ -15,7 +15,8 @@ from optgen.language.declarations import Definition
 from optgen.language.program import Program
 from optgen.language.reader import read_spec
 from optgen.output.linking import class_placeholder, link, link_plain
-from optgen.output.loaded import load_class
+from optgen.output.loaded import load_plain_class
+from optgen.pickling import spec_class
 
 IMPLEMENTATIONS = tuple(BACK_ENDS)
 
@@ -44,9 +45,9 @@ def module_source(
 
 
 def build_class(spec: Definition | Program) -> type:
-    return load_class(
-        module_source([spec], spec.name.lower(), "optgen.runtime"), spec.name
-    )
+    program = read_spec(spec)
+    source = module_source([program], program.name.lower(), "optgen.runtime")
+    return spec_class(program, source)
 
 
 def plain_source(
@@ -67,4 +68,4 @@ def plain_source(
 def build_plain_class(
     spec: Definition | Program, only: Collection[str] = PLAIN_IMPLEMENTATIONS
 ) -> type:
-    return load_class(plain_source([spec], only), spec.name)
+    return load_plain_class(plain_source([spec], only), spec.name)

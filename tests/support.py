@@ -9,7 +9,7 @@ import torch
 
 from optgen.checking.configurations import accepted_shapes, required_settings
 from optgen.compiler import IMPLEMENTATIONS, analyse, module_source
-from optgen.output.loaded import load_class
+from optgen.output.loaded import run_source
 from optgen.targets import catalogue
 
 __all__ = ["IMPLEMENTATIONS"]
@@ -35,9 +35,7 @@ def optimizer_class(name):
 
 def fresh_class(spec):
     """The class again, with none of its kernels built yet."""
-    return load_class.__wrapped__(
-        module_source([spec], "fresh", "optgen.runtime"), spec.name
-    )
+    return run_source(module_source([spec], "fresh", "optgen.runtime"), spec.name)
 
 
 @functools.cache

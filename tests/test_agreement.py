@@ -6,7 +6,7 @@ import torch
 from optgen.checking.agreement import DTYPES, disagreement
 from optgen.checking.configurations import configurations
 from optgen.compiler import module_source
-from optgen.output.loaded import load_class
+from optgen.output.loaded import run_source
 from tests.support import (
     DEVICES,
     IMPLEMENTATIONS,
@@ -113,7 +113,7 @@ def test_fused_agrees_when_inductor_compiles_it(name, device):
 def test_a_planted_wrong_sign_is_caught(implementation, right, wrong, dtype):
     source = module_source([SPECS["AdamW"]], "adamw", "optgen.runtime")
     assert right in source
-    planted = load_class(source.replace(right, wrong, 1), "AdamW")
+    planted = run_source(source.replace(right, wrong, 1), "AdamW")
     found = disagreement(SPECS["AdamW"], planted, {}, EVERY, dtype)
     assert [name for name, finding in found.items() if not finding.agrees] == [
         implementation

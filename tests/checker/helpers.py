@@ -8,7 +8,7 @@ from optgen.checking.search import Request
 from optgen.checking.verification import Checker, Entrant
 from optgen.compiler import module_source
 from optgen.language.reader import read_spec
-from optgen.output.loaded import load_class
+from optgen.output.loaded import run_source
 from tests.support import SPECS
 
 
@@ -27,7 +27,7 @@ def checked(name, code, implementation="single", dtypes=DTYPES):
 
     def build(program):
         source = module_source([program], "trial", "optgen.runtime", [implementation])
-        return load_class.__wrapped__(source, program.name)
+        return run_source(source, program.name)
 
     for dtype in dtypes:
         checker_for(name).run([entrant], build, dtype, code)

@@ -7,11 +7,12 @@ from collections import Counter
 from optgen import support
 from tests.support import ROOT
 
-LAYERS = """errors limits operations support language spec ir backends output compiler
-specs targets package runtime costs checking explaining measuring cli __main__""".split()
+LAYERS = """errors limits operations support language spec ir backends output pickling
+compiler specs targets package runtime costs checking explaining measuring cli __main__
+frozen""".split()
 """A module may import from its own layer and from those before it."""
-LAZY = {("spec", "compiler")}
-"""`Spec.build` reaches the compiler when it is called."""
+LAZY = {("spec", "compiler"), ("pickling", "compiler")}
+"""`Spec.build` and an opened pickle reach the compiler when they are called."""
 
 
 def imports(path):

@@ -9,7 +9,7 @@ import torch
 from optgen.checking.configurations import configurations
 from optgen.compiler import analyse, build_plain_class, plain_source
 from optgen.errors import SpecError
-from optgen.output.loaded import load_class
+from optgen.output.loaded import run_source
 from optgen.specs import patches
 from tests.compiler.helpers import load
 from tests.compiler.random_specs import random_spec
@@ -125,7 +125,7 @@ def test_patched_specs_agree_with_the_reference_and_the_full_class(base):
 def edited(name, old, new):
     source = plain_source([SPECS[name]])
     assert old in source
-    return load_class(source.replace(old, new), name)
+    return run_source(source.replace(old, new), name)
 
 
 def test_a_wrong_line_fails_in_its_own_implementation():

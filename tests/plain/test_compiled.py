@@ -5,7 +5,7 @@ import torch
 
 from optgen.checking.configurations import configurations
 from optgen.compiler import build_plain_class, plain_source
-from optgen.output.loaded import load_class
+from optgen.output.loaded import run_source
 from tests.compiler.helpers import load
 from tests.plain.own_specs import OLD_VALUES
 from tests.plain.support import disagreements, plain_class, run, started
@@ -42,7 +42,7 @@ def trained(cls, **keywords):
 
 def test_one_graph_trains_a_network_and_serves_every_other_model_and_schedule():
     spec, before = SPECS["AdamW"], compiled_graphs()
-    cls = load_class.__wrapped__(plain_source([spec], ["fused"]), "AdamW")
+    cls = run_source(plain_source([spec], ["fused"]), "AdamW")
     losses = trained(cls)
     assert losses == pytest.approx(trained(torch.optim.AdamW), rel=1e-3)
     assert losses[-1] < losses[0] / 10
@@ -58,7 +58,7 @@ def test_one_graph_trains_a_network_and_serves_every_other_model_and_schedule():
 
 def test_a_state_gets_another_tensors_old_value(tmp_path):
     spec, before = load(tmp_path, OLD_VALUES), compiled_graphs()
-    cls = load_class.__wrapped__(plain_source([spec]), "Trial")
+    cls = run_source(plain_source([spec]), "Trial")
     ours, single = (
         run(spec, started(spec, cls, {}, implementation=name), range(4))
         for name in ("fused", "single")

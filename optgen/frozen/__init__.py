@@ -1,0 +1,1 @@
+"""Code that is kept only so that old pickles open."""
