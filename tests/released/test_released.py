@@ -1,77 +1,125 @@
-"""What was written against a release, or stored by it, still works. The release is
-taken from git's history."""
+"""What was written against a release, or stored by it, still works."""
 
-import os
+import argparse
+import importlib
+import io
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import optgen.optim
+from optgen.cli import main
 from optgen.compiler import analyse
 from optgen.targets import resolve
-from tests.compiler.helpers import optgen as command
+from tests import test_docs
 from tests.released import produce
-from tests.support import ROOT
 
-RELEASE = "7f99c5b"
+workplace = test_docs.workplace
 
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """The release's source, as an install lays it out, and a folder of what it made."""
-    source, made = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("made")
-    archive = source / "release.tar"
-    folders = ["optgen", "specs", "generated"]
-    subprocess.run(
-        ["git", "archive", "-o", archive, RELEASE, *folders], cwd=ROOT, check=True
-    )
-    shutil.unpack_archive(archive, source, filter="data")
-    (source / "generated").rename(source / "optgen" / "optim")
-    (source / "specs").rename(source / "optgen" / "specs")
-    subprocess.run(
-        [sys.executable, "-P", produce.__file__, source, made],
-        env=os.environ | {"PYTHONPATH": str(source)},
-        check=True,
-    )
-    return source / "optgen", made
+COMMAND_LINES = [
+    "generate a b --out DIR --header FILE --single-file --only single,foreach --force",
+    "generate a --out DIR --check",
+    "verify a b --only single,foreach,fused,native --samples 2 --seed 1 --compile-all",
+    "explain a b --latex",
+    "explain a --markdown",
+    "list",
+    "bench a b --only native --models mlp,lora,resnet50,gpt2 --json FILE --plot FILE",
+    "bench a --json --plot --dtype float64 --device cuda",
+    *(f"bench a --dtype {x} --device cpu" for x in ("float32", "bfloat16", "float16")),
+]
+PAGES = "commands distributed from-torch language memory patches peers performance trainers tutorial".split()
+QUICK_PAGES = ("from-torch", "language")
 
 
-def assert_continues(optimizer, made, label):
-    later = torch.load(made / f"{label}.later")
+def assert_continues(optimizer, folder, label):
+    later = torch.load(folder / f"{label}.later")
     torch.testing.assert_close(
         produce.advance(optimizer, range(2, 4)), later, rtol=0, atol=0, msg=label
     )
 
 
+def opened(folder, label):
+    return torch.load(folder / f"{label}.pickle", weights_only=False)
+
+
+def assert_opens_whole(folder, label):
+    """It holds what was saved, steps on, and does so too once it is pickled again."""
+    optimizer, again = opened(folder, label), io.BytesIO()
+    _, saved = torch.load(folder / f"{label}.checkpoint")
+    now = optimizer.state_dict()
+    torch.testing.assert_close(now["state"], saved["state"], rtol=0, atol=0)
+    assert now["param_groups"] == saved["param_groups"]
+    torch.save(optimizer, again)
+    again.seek(0)
+    twin = torch.load(again, weights_only=False)
+    assert type(twin) is type(optimizer)
+    twin.load_state_dict(saved)
+    for each in (optimizer, twin):
+        assert_continues(each, folder, label)
+    return optimizer
+
+
 def released_names(made):
-    labels = [path.stem for path in made.glob("*.checkpoint")]
+    labels = [path.stem for path in (made / "catalogue").glob("*.checkpoint")]
     return [label for label in labels if " " not in label]
 
 
-def test_its_checkpoints_continue(release):
-    _, made = release
+def test_its_checkpoints_continue(made):
     assert len(released_names(made)) == 38
     for label, name, arguments in produce.runs(released_names(made)):
-        params, saved = torch.load(made / f"{label}.checkpoint")
+        params, saved = torch.load(made / "catalogue" / f"{label}.checkpoint")
         optimizer = produce.start(optgen.optim.OPTIMIZERS[name], **arguments)
         torch._foreach_copy_(optimizer.param_groups[0]["params"], params)
         optimizer.load_state_dict(saved)
-        assert_continues(optimizer, made, label)
+        assert_continues(optimizer, made / "catalogue", label)
 
 
-def test_its_pickled_optimizers_open_and_step(release):
-    _, made = release
-    paths = sorted(made.glob("*.pickle"))
-    assert sum("built" in path.name for path in paths) == len(produce.BUILT)
-    for path in paths:
-        assert_continues(torch.load(path, weights_only=False), made, path.stem)
+def test_its_pickled_optimizers_open_and_step(made):
+    for label, name, _ in produce.runs(released_names(made)):
+        optimizer = assert_opens_whole(made / "catalogue", label)
+        assert type(optimizer) is optgen.optim.OPTIMIZERS[name]
 
 
-def test_its_names_and_arguments_are_still_there(release):
-    then, now = torch.load(release[1] / "inventory"), produce.inventory()
+def test_its_pickles_of_built_classes_open_and_step(made):
+    for label in (*produce.BUILT, *produce.SETTINGS):
+        optimizer = assert_opens_whole(made / "built", label)
+        routes = {route.implementation for route in optimizer.routes().values()}
+        assert routes == {label if label in produce.IMPLEMENTATIONS else "single"}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", produce.BUILT)
+def test_its_pickles_of_built_classes_open_with_every_setting(made_wide, name):
+    for label in produce.WIDE_SETTINGS:
+        assert_opens_whole(made_wide, f"{name} {label}")
+
+
+@pytest.mark.wide
+@pytest.mark.inductor
+def test_inductor_compiles_its_pickle_of_a_built_class(made):
+    optimizer = opened(made / "built", "fused")
+    later = torch.load(made / "built" / "fused.later")
+    torch.testing.assert_close(produce.advance(optimizer, range(2, 4)), later)
+
+
+def test_a_pickled_docstring_stays_text(made):
+    optimizer = assert_opens_whole(made, "documented")
+    assert "from optgen.runtime.rule import Rule" in type(optimizer).__doc__
+
+
+@pytest.mark.parametrize("members", ["catalogue", "built"])
+def test_its_pickled_combined_opens_and_steps(made, members):
+    optimizer = assert_opens_whole(made / "combined", members)
+    assert type(optimizer) is optgen.optim.Combined
+    assert list(optimizer.optimizers) == ["SOAP", "AdamW"]
+
+
+def test_its_names_and_arguments_are_still_there(made):
+    then, now = torch.load(made / "inventory"), produce.inventory()
     assert (
         "optgen.specs.muon.orthogonalized" in then and "optgen.optim.SGD.routes" in then
     )
@@ -82,23 +130,103 @@ def test_its_names_and_arguments_are_still_there(release):
         assert set(arguments) <= set(now[name]), name
 
 
-def test_its_specs_compile_with_no_warning_and_step_as_they_did(release):
-    package, made = release
-    specs = [spec for file in resolve([str(package / "specs")]) for spec in file.specs]
+def test_its_specs_compile_with_no_warning_and_step_as_they_did(release, made):
+    files = resolve([str(release / "optgen" / "specs")])
+    specs = [spec for file in files for spec in file.specs]
     assert len(specs) == 38
     assert [str(each) for spec in specs for each in analyse(spec).warnings] == []
     for spec in (spec for spec in specs if spec.name in (*produce.BUILT, "Muon")):
         optimizer = produce.start(spec.build())
         produce.advance(optimizer, range(2))
-        assert_continues(optimizer, made, spec.name)
+        assert_continues(optimizer, made / "catalogue", spec.name)
 
 
-def test_generate_upgrades_its_folder_and_leaves_no_stale_file(release, tmp_path):
-    old, new = release[1] / "vendored", tmp_path / "vendored"
+def upgraded(made, workplace, name):
+    """The package that the release generated, once today's has written over it."""
+    old, new = shutil.copytree(made / name, workplace / name), workplace / "new" / name
     for folder in (old, new):
-        assert command("generate", "lion", "--out", folder) == 0
+        produce.generate(folder, name)
     files = [
         {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
         for folder in (old, new)
     ]
     assert files[0] == files[1]
+    assert not any({"frozen", "v1"} & set(path.parts) for path in files[0])
+    return importlib.import_module(name)
+
+
+def test_generate_upgrades_its_folder_whose_pickles_then_open(made, workplace):
+    package = upgraded(made, workplace, "vendored_package")
+    assert type(assert_opens_whole(made, "vendored_package")) is package.Lion
+    assert type(assert_opens_whole(made, "vendored_combined")) is package.Combined
+
+
+@pytest.mark.wide
+def test_generate_upgrades_its_single_files_whose_pickles_then_open(
+    made_wide, workplace
+):
+    package = upgraded(made_wide, workplace, "vendored_files")
+    assert type(assert_opens_whole(made_wide, "vendored_files")) is package.Lion
+
+
+def test_its_flags_still_parse(made):
+    class Parsed(Exception):
+        """Stops the command before it runs."""
+
+    def parse_and_stop(parser, words, parse=argparse.ArgumentParser.parse_args):
+        parse(parser, words)
+        raise Parsed
+
+    tried = {command: set() for command in produce.COMMANDS}
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop):
+        for words in map(str.split, COMMAND_LINES):
+            with pytest.raises(Parsed):
+                main(words)
+            tried[words[0]] |= {word for word in words if word.startswith("--")}
+    assert tried == torch.load(made / "flags")
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+
+
+def test_all_its_pages_with_examples_are_run(release):
+    pages = (release / "docs").glob("*.md")
+    found = [page.stem for page in pages if test_docs.BLOCK.search(page.read_text())]
+    assert sorted(found) == PAGES
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param("README.md", marks=pytest.mark.wide),
+        *(
+            pytest.param(
+                f"docs/{name}.md", marks=() if name in QUICK_PAGES else pytest.mark.wide
+            )
+            for name in PAGES
+        ),
+    ],
+)
+def test_its_documented_examples_run(release, page, workplace, monkeypatch):
+    test_docs.test_a_pages_examples_run_in_order(release / page, workplace, monkeypatch)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train_spirals.py",
+        "with_accelerate.py out --optimizer Muon",
+        "with_lightning.py out --optimizer AdamWScheduleFree",
+        "with_transformers.py out",
+        "finetune_distilgpt2.py --steps 2 --batch-size 1",
+    ],
+)
+def test_its_example_scripts_run(release, line, tmp_path):
+    script, *arguments = line.split()
+    done = subprocess.run(
+        [sys.executable, release / "examples" / script, *arguments],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
