@@ -1,4 +1,9 @@
-"""The Triton back end: each stage's arithmetic on a tile. The runtime loads and stores."""
+"""The Triton back end: a kernel for each stage, and the text that all kernels share."""
+
+import functools
+import re
+from dataclasses import replace
+from pathlib import Path
 
 from optgen.backends.code import Code
 from optgen.backends.kernel import Dialect, Kernel
@@ -6,6 +11,11 @@ from optgen.backends.templates import render
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.stages import Schedule, Stage
 
+_FOLDER = Path(__file__).parent.parent / "templates" / "triton"
+_SHARED = ("preamble", "arithmetic", "tiles", "formats", "arguments")
+_DOCSTRING_OR_RELATIVE_IMPORT = re.compile(
+    r'(?m)\A"""[^"]*"""|^from \.\w+ import (\([^)]*\)|.*)'
+)
 _TRITON = Dialect(
     lambda row: row.triton,
     "{1} if {0} else {2}",
@@ -13,20 +23,46 @@ _TRITON = Dialect(
 )
 
 
+@functools.cache
+def shared_triton() -> str:
+    """The files as one text, which goes before an optimizer's own."""
+    files = ((_FOLDER / f"{name}.py").read_text(encoding="utf-8") for name in _SHARED)
+    text = "".join(_DOCSTRING_OR_RELATIVE_IMPORT.sub("", file) for file in files)
+    return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n\n"
+
+
 def triton_source(algorithm: Algorithm, schedule: Schedule) -> str:
     return "\n".join(_stage(algorithm, schedule, stage) for stage in schedule.stages)
 
 
 def _stage(algorithm: Algorithm, schedule: Schedule, stage: Stage) -> str:
-    kernel = Kernel(algorithm, schedule, stage, _TRITON)
+    inputs, scalars = range(len(stage.inputs)), range(len(stage.scalars))
+    stored = [output.where for output in stage.outputs if output.action == "store"]
+    outputs = range(len(stage.outputs))
+    slots = [j for j in range(len(schedule.operands)) if j in (*stage.reads, *stored)]
+    # The other outputs are reductions of everything, with one value for each tile.
+    rows = [
+        j
+        for j, o in enumerate(stage.outputs)
+        if not stored and (o.action == "keep" or o.where is not None)
+    ]
+    arguments = [f"table{j}" for j in range(len(schedule.operands))]
+    arguments += [f"input{j}, reduced{j}, inner{j}" for j in inputs]
+    arguments += [f"scalar{j}, stride{j}" for j in scalars]
+    arguments += [f"output{j}" for j in outputs]
+    aligned = [f"at{j}[0] | at{j}[1]" for j in slots]
+    aligned += [*(f"from{j}" for j in inputs), *(f"to{j}" for j in rows)]
+    # No variable of the spec may take a name that the kernel uses around it.
+    template = (_FOLDER / "stage.py.jinja").read_text(encoding="utf-8")
+    taken = re.findall(r"\w+", " ".join([template, *arguments, *aligned]))
+    kernel = Kernel(algorithm, schedule, stage, replace(_TRITON, reserved=tuple(taken)))
     return render(
-        "stage.triton.jinja",
+        "triton/stage.py.jinja",
         index=schedule.stages.index(stage),
-        arguments=[
-            [*(kernel.operands[i] for i in stage.reads), *kernel.inputs.values()],
-            list(kernel.scalars.values()),
-            [f"{name}: tl.constexpr" for name in kernel.switches.values()],
-        ],
-        statements=kernel.statements,
-        results=kernel.results,
+        stage=stage,
+        kernel=kernel,
+        arguments=arguments,
+        aligned=aligned,
+        slots=slots,
+        rows=rows,
     )

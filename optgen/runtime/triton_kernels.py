@@ -7,6 +7,7 @@ import functools
 import importlib
 import math
 import os
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from .capture import is_capturing, upload_by_value
-from .precision import FLOATS, Format
+from .jobs import Job, Operand
+from .precision import FLOATS
 from .stacks import upload
 from .staged import Launch, Window
 from .triton_programs import TRITON_TILE, Program, triton_kernel
@@ -64,140 +66,135 @@ def compile_options(program: Program) -> dict[str, Any]:
     }
 
 
+class _Tables:
+    """A batch's sizes, each tensor's first tile and its addresses, on the device."""
+
+    def __init__(self, job: Job, send: Callable[..., Tensor]) -> None:
+        self.send = functools.partial(send, dtype=torch.int64, device=job.batch.device)
+        firsts = [0, *accumulate(-(-size // TRITON_TILE) for size in job.sizes)]
+        self.made_for, self.tiles = job.sizes, firsts[-1]
+        self.sizes, self.firsts = self.send(job.sizes), self.send(firsts)
+        self.sent: dict[int, tuple[list[int], Tensor]] = {}
+
+    def addresses(self, slot: int, operand: Operand) -> Tensor:
+        """Those of the data, then of the extra tensors; sent again only if changed."""
+        values = [*operand.addresses(), *map(Tensor.data_ptr, operand.extra or ())]
+        if slot not in self.sent or self.sent[slot][0] != values:
+            self.sent[slot] = values, self.send(values)
+        return self.sent[slot][1]
+
+
+def _tables_of(job: Job) -> _Tables:
+    # A graph fills tables of its own at each replay: the batch's may be freed
+    # before it, and its own hold nothing until then.
+    if is_capturing(job.batch.device):
+        return _Tables(job, upload_by_value)
+    tables: _Tables | None = job.batch.cache.get(_Tables)
+    if tables is None or tables.made_for != job.sizes:
+        tables = job.batch.cache[_Tables] = _Tables(job, upload)
+    return tables
+
+
+def _as_pointer(rows: Tensor | None) -> Tensor | None:
+    """The kernels take bfloat16 as int16, and round to it themselves."""
+    return (
+        rows.view(torch.int16)
+        if rows is not None and rows.dtype is torch.bfloat16
+        else rows
+    )
+
+
+def _input_arguments(window: Window | None, dtype: torch.dtype) -> list[Any]:
+    if window is None:
+        return [None, None, None]
+    if window.reduced > 1:
+        return [window.rows.to(dtype), window.reduced, window.inner]
+    rows = window.rows if window.rows.dtype in FLOATS else window.rows.to(dtype)
+    return [_as_pointer(rows), None, None]
+
+
+def _scalar_arguments(value: Any, device: torch.device) -> list[Any]:
+    """A float, or a tensor and its stride from one parameter to the next."""
+    if not isinstance(value, Tensor):
+        return [float(value), None]
+    value = value.to(device, non_blocking=True).reshape(-1)
+    return [value, value.stride(0) if len(value) > 1 else 0]
+
+
+def _output_buffer(window: Window, size: int, tiles: int) -> Tensor:
+    """Where a kernel leaves a value for each tile, or one for each element."""
+    if window.reduced == 1:
+        return window.rows
+    return window.rows.new_empty(len(window.rows) * size if window.reduced else tiles)
+
+
+def _finish_output(parts: Tensor, window: Window, amax: bool, firsts: Tensor) -> None:
+    if window.reduced > 1:
+        parts = parts.view(-1, window.reduced, window.inner)
+        (torch.amax if amax else torch.sum)(
+            parts, 1, out=window.rows.view(-1, window.inner)
+        )
+    elif not window.reduced:
+        how, empty = ("max", -math.inf) if amax else ("sum", 0.0)
+        found = torch.segment_reduce(
+            parts, how, offsets=firsts, unsafe=True, initial=empty
+        )
+        window.rows.copy_(found.view(-1, 1))
+
+
 class TritonKernels:
     def __init__(self, source: str) -> None:
         self.source = source
 
     def __call__(self, launch: Launch) -> None:
-        if any(launch.job.sizes):
-            _TritonCall(launch).run(self.source)
-
-
-class _TritonCall:
-    """The arguments of one launch."""
-
-    def __init__(self, launch: Launch) -> None:
-        self.launch, self.job = launch, launch.job
-        self.device, self.dtype = self.job.batch.device, self.job.batch.dtype
-        # A graph fills tables of its own at each replay: the batch's may be freed
-        # before it, and its own hold nothing until then.
-        self.capturing = is_capturing(self.device)
-        self.cache = {} if self.capturing else self.job.batch.cache
-        self.arguments: dict[str, Any] = {"count": len(self.job.sizes)}
-        self.alive: list[Tensor] = []
-        self.written: list[Tensor] = []
-        self.unfinished: list[tuple[str, Tensor, Window]] = []
-        if self._table("sizes", self.job.sizes):
-            counts = (-(-size // TRITON_TILE) for size in self.job.sizes)
-            self.cache["tiles"] = [0, *accumulate(counts)]
-        self._table("firsts", self.cache["tiles"])
-        self.tiles: int = self.cache["tiles"][-1]
-
-    def _table(self, name: str, values: list[int]) -> bool:
-        """Passes `values` in the device's memory. True if they had to be sent there."""
-        known, table = self.cache.get(("table", name), (None, None))
-        if changed := known != values:
-            send = upload_by_value if self.capturing else upload
-            table = send(values, torch.int64, self.device)
-            self.cache["table", name] = values, table
-        self.arguments[name] = table
-        return changed
-
-    def run(self, source: str) -> None:
-        launch, job, stage = self.launch, self.job, self.launch.stage
-        outputs = tuple(map(self._output, range(len(stage.outputs))))
-        stored = [
-            output.where
-            for output, kind in zip(stage.outputs, outputs, strict=True)
-            if kind == "store"
+        job, stage = launch.job, launch.stage
+        if not any(job.sizes):
+            return
+        tables = _tables_of(job)
+        stores = {
+            o.where for o in stage.outputs if o.action == "store" and launch.wanted(o)
+        }
+        stored = [x for slot, x in enumerate(job.operands) if x and slot in stores]
+        touched = stores.union(stage.reads)
+        operands = [
+            x if slot in touched else None for slot, x in enumerate(job.operands)
         ]
-        formats = tuple(
-            self._operand(slot, slot in stored) for slot in range(len(job.operands))
-        )
-        inputs = tuple(map(self._input, range(len(launch.inputs))))
-        for index, value in enumerate(launch.scalars):
-            self._scalar(f"scalar_{index}", value)
-        if stored and job.skip is not None:
-            self.arguments["skip"] = job.skip
+        buffers = [
+            w and _output_buffer(w, job.sizes[0], tables.tiles) for w in launch.results
+        ]
+        arguments = _triton_arguments(launch, tables, operands, stored)
+        arguments += map(_as_pointer, buffers)
         program = Program(
-            source,
-            stage,
-            self.dtype,
+            self.source,
+            stage.index,
+            job.batch.dtype,
             tuple(bool(job.scalars.switches[i]) for i in stage.switches),
-            formats,
-            inputs,
-            outputs,
-            tuple((name, type(value)) for name, value in self.arguments.items()),
+            tuple(operand and operand.format for operand in operands),
+            tuple(map(type, arguments)),
         )
-        launch_program(program, self.tiles, [*self.arguments.values()], self.device)
-        for entry in self.unfinished:
-            self._finish(*entry)
-        torch.autograd.graph.increment_version(self.written)
+        launch_program(program, tables.tiles, arguments, job.batch.device)
+        for output, window, parts in zip(
+            stage.outputs, launch.results, buffers, strict=True
+        ):
+            if window and parts is not None:
+                _finish_output(parts, window, output.action == "amax", tables.firsts)
+        torch.autograd.graph.increment_version([t for x in stored for t in x.data])
 
-    def _operand(self, slot: int, stored: bool) -> Format | None:
-        operand = self.job.operands[slot]
-        if operand is None or not (stored or slot in self.launch.stage.reads):
-            return None
-        self._table(f"data_{slot}", operand.addresses())
-        if operand.extra:
-            self._table(f"extra_{slot}", list(map(Tensor.data_ptr, operand.extra)))
-        if stored:
-            self.written += operand.data
-            if operand.format.dither:
-                self.arguments["keys"] = self.job.keys
-        return operand.format
 
-    def _input(self, index: int) -> torch.dtype | str | None:
-        window = self.launch.inputs[index]
-        if window is None:
-            return None
-        rows = window.rows
-        if window.reduced > 1:
-            self.arguments[f"input_{index}"] = rows.to(self.dtype)
-            self.arguments[f"reduced_{index}"] = window.reduced
-            self.arguments[f"inner_{index}"] = window.inner
-            return "window"
-        self.alive.append(rows := rows if rows.dtype in FLOATS else rows.to(self.dtype))
-        self.arguments[f"input_{index}"] = rows.data_ptr()
-        return rows.dtype
-
-    def _scalar(self, name: str, value: Any) -> None:
-        if not isinstance(value, Tensor):
-            self.arguments[name] = float(value)
-            return
-        value = value.to(self.device, non_blocking=True).reshape(-1)
-        self.arguments[name] = value
-        self.arguments[f"stride_of_{name}"] = value.stride(0) * (len(value) > 1)
-
-    def _output(self, index: int) -> torch.dtype | str | None:
-        output, window = self.launch.stage.outputs[index], self.launch.results[index]
-        if window is None:
-            stored = output.action == "store" and self.launch.wanted(output)
-            exists = stored and self.job.operands[int(output.where or 0)]
-            return "store" if exists else None
-        name, rows = f"output_{index}", window.rows
-        action = "amax" if output.action == "amax" else "sum"
-        if not window.reduced:
-            self.arguments[name] = partials = rows.new_empty(self.tiles)
-            self.unfinished.append((action, partials, window))
-            return action
-        if window.reduced > 1:
-            rows = rows.new_empty(len(rows), self.job.sizes[0])
-            self.unfinished.append((action, rows, window))
-        self.arguments[name] = rows.data_ptr()
-        return rows.dtype
-
-    def _finish(self, action: str, parts: Tensor, window: Window) -> None:
-        """Reduces what the kernel left: a value for each tile, or for each element."""
-        if window.reduced:
-            parts = parts.view(-1, window.reduced, window.inner)
-            getattr(torch, action)(parts, 1, out=window.rows.view(-1, window.inner))
-            return
-        reduced = torch.segment_reduce(
-            parts,
-            action.removeprefix("a"),
-            offsets=self.arguments["firsts"],
-            unsafe=True,
-            initial=-math.inf if action == "amax" else 0.0,
-        )
-        window.rows.copy_(reduced.view(-1, 1))
+def _triton_arguments(
+    launch: Launch,
+    tables: _Tables,
+    operands: list[Operand | None],
+    stored: list[Operand],
+) -> list[Any]:
+    """An entry point's arguments before its outputs, in order; None for what is absent."""
+    job = launch.job
+    keys = job.keys if any(operand.format.dither for operand in stored) else None
+    skip = job.skip if stored else None
+    arguments = [len(job.sizes), tables.sizes, tables.firsts, keys, skip]
+    arguments += [x and tables.addresses(slot, x) for slot, x in enumerate(operands)]
+    for window in launch.inputs:
+        arguments += _input_arguments(window, job.batch.dtype)
+    for value in launch.scalars:
+        arguments += _scalar_arguments(value, job.batch.device)
+    return arguments

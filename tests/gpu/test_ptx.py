@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from optgen.backends.triton import shared_triton
 from optgen.operations import OPERATIONS
 from optgen.runtime import triton_kernels
-from optgen.runtime.triton_programs import triton_kernel
+from optgen.runtime.triton_programs import Program, triton_kernel
 from tests.gpu.support import Extremes, busy_settings, sampled
 from tests.support import WIDE, algorithm, make, random_tensors, take_steps
 
@@ -22,7 +23,7 @@ WIDE_LOAD, WIDE_STORE = (
     params=[pytest.param(80, marks=pytest.mark.wide), 90], ids="sm_{}".format
 )
 def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
-    """A function from an optimizer to the programs of its steps, each with its PTX."""
+    """A function from an optimizer to the PTX of its kernels, each with a launch of it."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -33,14 +34,15 @@ def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    found, launch = {}, triton_kernels.launch_program
+    found, launches = {}, [None]
+    launch, call = triton_kernels.launch_program, triton_kernels.TritonKernels.__call__
 
     def compile_and_interpret(program, tiles, arguments, device):
         kernel = triton_kernel(program, False).warmup(
             *arguments, grid=(tiles,), **triton_kernels.compile_options(program)
         )
         assert kernel.asm["cubin"] and f"sm_{request.param}" in kernel.asm["ptx"]
-        found[program] = kernel.asm["ptx"]
+        found[kernel.asm["ptx"]] = launches[-1]
         launch(program, tiles, arguments, device)
 
     def compiled(name, dtype=torch.float32, **keywords):
@@ -53,6 +55,11 @@ def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
         return found
 
     monkeypatch.setattr(triton_kernels, "launch_program", compile_and_interpret)
+    monkeypatch.setattr(
+        triton_kernels.TritonKernels,
+        "__call__",
+        lambda self, x: (launches.append(x), call(self, x)),
+    )
     return compiled
 
 
@@ -60,10 +67,13 @@ def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
 def test_every_kernel_compiles_with_wide_loads_and_stores(name, compiled):
     capturable = name != "AdamW" and not algorithm(name).decomposes
     found = compiled(name, **busy_settings(name) | {"capturable": capturable})
-    for program, ptx in found.items():
-        if any(program.formats[slot] for slot in program.stage.reads):
+    for ptx, launch in found.items():
+        if any(launch.job.operands[slot] for slot in launch.stage.reads):
             assert WIDE_LOAD.search(ptx)
-        if set(program.outputs) - {None, "sum", "amax"}:
+        stores = any(
+            o.action == "store" and launch.wanted(o) for o in launch.stage.outputs
+        )
+        if stores or any(window and window.reduced for window in launch.results):
             assert WIDE_STORE.search(ptx)
 
 
@@ -84,7 +94,7 @@ def test_every_kernel_compiles_with_wide_loads_and_stores(name, compiled):
 )
 def test_a_whole_tile_moves_only_in_128_bits(dtype, options, vectors, compiled):
     """`vectors` is a thread's share of the bytes that AdamW reads and writes, over 16."""
-    (ptx,) = compiled("AdamW", dtype, **options).values()
+    (ptx,) = compiled("AdamW", dtype, **options)
     assert (len(WIDE_LOAD.findall(ptx)), len(WIDE_STORE.findall(ptx))) == vectors
     assert ".param .f64" in ptx  # Scalars arrive unrounded.
     assert not re.findall(r"\S*(?:\.approx|div\.full|\.ftz)\S*", ptx)
@@ -94,30 +104,28 @@ def test_a_whole_tile_moves_only_in_128_bits(dtype, options, vectors, compiled):
 def test_maxima_compile(compiled):
     params = random_tensors([(4, 5, 6)])
     take_steps(Extremes.build()(params, implementation="native"), range(1))
-    assert any("amax" in program.outputs for program in compiled("SGD"))
+    assert any(
+        output.action == "amax" and window and not window.reduced
+        for launch in compiled("SGD").values()
+        for output, window in zip(launch.stage.outputs, launch.results, strict=True)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64][: 1 + WIDE], ids=str)
 def test_every_function_compiles_and_gives_torchs_values(dtype, compiled):
-    found = compiled("SGD", dtype, lr=1.0)
-    program, expected = next(iter(found)), []
+    compiled("SGD", dtype, lr=1.0)
     a, b = random_tensors([(64,)] * 2, dtype=dtype)
-    lines = []
+    lines, expected = [], []
     for row in OPERATIONS.values():
         if row.triton[0].isalpha() and row.arity < 3:
             lines.append(row.triton.format("tl.abs(x)", "y"))
             expected.append(getattr(torch, row.name)(*(a.abs(), b)[: row.arity]))
-    source = f"@jit\ndef stage_0(x, y):\n    return {' + '.join(lines)},\n"
-    stage = type(program.stage)(0, None, (0, 1), program.stage.outputs[:1])
-    tables = {"sizes": [64], "firsts": [0, 1]}
-    tables |= {"data_0": [a.data_ptr()], "data_1": [b.data_ptr()]}
-    arguments = {"count": 1} | {k: torch.tensor(v) for k, v in tables.items()}
-    program = program._replace(
-        source=source,
-        stage=stage,
-        switches=(),
-        outputs=("store",),
-        arguments=tuple((k, type(v)) for k, v in arguments.items()),
-    )
-    triton_kernels.launch_program(program, 1, [*arguments.values()], a.device)
+    source = f"""{shared_triton()}
+def stage_0(a, b):
+    i = tl.arange(0, TILE)
+    x, y = tl.load(a + i, mask=i < 64), tl.load(b + i, mask=i < 64)
+    tl.store(a + i, {" + ".join(lines)}, mask=i < 64)
+"""
+    program = Program(source, 0, dtype, (), (), (torch.Tensor, torch.Tensor))
+    triton_kernels.launch_program(program, 1, [a, b], a.device)
     torch.testing.assert_close(a, sum(expected))

@@ -1,0 +1,103 @@
+"""How values get out of their stored form and back: floats, and the 8-bit code."""
+
+from .constants import REAL, TILE
+from .preamble import jit, largest, tl
+from .tiles import read, write
+
+
+@jit
+def mix(x):
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@jit
+def random_bits(key, stream, i):
+    x = (mix(key.to(tl.uint32) + stream) + i.to(tl.uint32)) * 0x61C88647
+    return (((x ^ (x >> 15)) * 0x735A2D97) >> 1).to(tl.int32)
+
+
+@jit
+def bits_of(x):
+    return x.to(tl.int32, bitcast=True)
+
+
+@jit
+def float_of(pattern):
+    return pattern.to(tl.float32, bitcast=True)
+
+
+@jit
+def widen(x):
+    if x.dtype == tl.int16:
+        return float_of(x.to(tl.int32) << 16).to(REAL)
+    else:
+        return x.to(REAL)
+
+
+@jit
+def upper_half(x, pattern):
+    return tl.where(x == x, pattern >> 16, 0x7FFF).to(tl.int16)
+
+
+@jit
+def nearest(x, TYPE: tl.constexpr):
+    if TYPE == tl.int16:
+        pattern = bits_of(x.to(tl.float32))
+        return upper_half(x, pattern + 0x7FFF + ((pattern >> 16) & 1))
+    else:
+        return x.to(TYPE)
+
+
+@jit
+def dithered(value, bits, TYPE: tl.constexpr):
+    x = value.to(tl.float32)
+    if TYPE == tl.int16:
+        return upper_half(x, bits_of(x) + (bits >> 15))
+    else:
+        # float16's subnormals have the spacing of its first normal octave.
+        lift = tl.where(tl.abs(x) < 2.0**-14, 2.0**-14, 0.0)
+        rounded = (
+            float_of((bits_of(tl.abs(x) + lift) + (bits >> 18)) >> 13 << 13) - lift
+        )
+        signed = float_of(bits_of(rounded) | (bits_of(x) >> 31 << 31))
+        return tl.where(x == x, signed, x).to(TYPE)
+
+
+@jit
+def read_codes(address, scales, i, size, WHOLE: tl.constexpr):
+    raw = read(address, i, size, tl.int8, WHOLE).to(tl.int32)
+    scale = tl.load(
+        scales.to(tl.pointer_type(tl.float32)) + i // 256, mask=i < size, other=1
+    )
+    signed = scale < 0
+    code = tl.where(signed, tl.abs(raw), raw & 255)
+    steps = tl.where(signed, 126, 253) - code
+    depth = tl.maximum(steps, 4 * steps - 3 * tl.where(signed, 80, 176)) << 19
+    magnitude = tl.where(
+        code == 0, 0, tl.maximum((bits_of(scale) & 0x7FFFFFFF) - depth, 1)
+    )
+    magnitude = tl.where(steps < 0, 0x7F400000 - (steps << 22), magnitude)
+    return float_of(magnitude | tl.where(signed, raw >> 31 << 31, 0)).to(REAL)
+
+
+@jit
+def write_codes(address, scales, start, i, size, value, bits, WHOLE: tl.constexpr):
+    x = tl.reshape(tl.where(i < size, value.to(tl.float32), 0), (TILE // 256, 256))
+    magnitude = bits_of(x) & 0x7FFFFFFF
+    top = largest(tl.where(magnitude < 0x7F800000, magnitude, 0), 1)
+    top = tl.minimum(tl.maximum((top + 0x1FFFFF) >> 21 << 21, 0x00800000), 0x7F600000)
+    signed = largest((x < 0).to(tl.int32), 1)
+    levels = tl.where(signed != 0, 126, 253)[:, None]
+    knee = tl.where(signed != 0, 80 << 19, 176 << 19)[:, None]
+    depth = tl.maximum(top[:, None] - magnitude, 0)
+    position = tl.minimum(depth, knee + ((depth - knee) >> 2))
+    code = levels - ((position + (tl.reshape(bits, (TILE // 256, 256)) >> 12)) >> 19)
+    code = tl.where(magnitude == 0, 0, tl.maximum(code, 1 - signed[:, None]))
+    code = tl.where(magnitude == 0x7F800000, levels + 1, code)
+    code = tl.where(magnitude > 0x7F800000, levels + 2, tl.where(x < 0, -code, code))
+    write(address, i, size, tl.reshape(code, (TILE,)).to(tl.int8), WHOLE)
+    block = start // 256 + tl.arange(0, TILE // 256)
+    places = scales.to(tl.pointer_type(tl.float32)) + block
+    tl.store(places, float_of(top | (signed << 31)), mask=block * 256 < size)
