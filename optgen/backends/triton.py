@@ -13,9 +13,7 @@ from optgen.ir.stages import Schedule, Stage
 
 _FOLDER = Path(__file__).parent.parent / "templates" / "triton"
 _SHARED = ("preamble", "arithmetic", "tiles", "formats", "arguments")
-_DOCSTRING_OR_RELATIVE_IMPORT = re.compile(
-    r'(?m)\A"""[^"]*"""|^from \.\w+ import (\([^)]*\)|.*)'
-)
+_DOCSTRING_OR_IMPORT = r'(?m)\A"""[^"]*"""|^from \.\w+ import (\([^)]*\)|.*)'
 _TRITON = Dialect(
     lambda row: row.triton,
     "{1} if {0} else {2}",
@@ -27,7 +25,7 @@ _TRITON = Dialect(
 def shared_triton() -> str:
     """The files as one text, which goes before an optimizer's own."""
     files = ((_FOLDER / f"{name}.py").read_text(encoding="utf-8") for name in _SHARED)
-    text = "".join(_DOCSTRING_OR_RELATIVE_IMPORT.sub("", file) for file in files)
+    text = "".join(re.sub(_DOCSTRING_OR_IMPORT, "", file) for file in files)
     return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n\n"
 
 
@@ -38,29 +36,25 @@ def triton_source(algorithm: Algorithm, schedule: Schedule) -> str:
 def _stage(algorithm: Algorithm, schedule: Schedule, stage: Stage) -> str:
     inputs, scalars = range(len(stage.inputs)), range(len(stage.scalars))
     stored = [output.where for output in stage.outputs if output.action == "store"]
-    outputs = range(len(stage.outputs))
+    outputs = {j: x for j, x in enumerate(stage.outputs) if x.action != "store"}
     slots = [j for j in range(len(schedule.operands)) if j in (*stage.reads, *stored)]
     # The other outputs are reductions of everything, with one value for each tile.
-    rows = [
-        j
-        for j, o in enumerate(stage.outputs)
-        if not stored and (o.action == "keep" or o.where is not None)
-    ]
-    arguments = [f"table{j}" for j in range(len(schedule.operands))]
+    rows = [j for j, x in outputs.items() if x.action == "keep" or x.where is not None]
+    arguments = ["count, sizes, firsts, keys, skip"]
+    arguments += [f"table{j}" for j in range(len(schedule.operands))]
     arguments += [f"input{j}, reduced{j}, inner{j}" for j in inputs]
     arguments += [f"scalar{j}, stride{j}" for j in scalars]
     arguments += [f"output{j}" for j in outputs]
     aligned = [f"at{j}[0] | at{j}[1]" for j in slots]
     aligned += [*(f"from{j}" for j in inputs), *(f"to{j}" for j in rows)]
-    # No variable of the spec may take a name that the kernel uses around it.
+    # No variable of the spec may take a name that the kernel or Triton's interpreter uses.
     template = (_FOLDER / "stage.py.jinja").read_text(encoding="utf-8")
-    taken = re.findall(r"\w+", " ".join([template, *arguments, *aligned]))
-    kernel = Kernel(algorithm, schedule, stage, replace(_TRITON, reserved=tuple(taken)))
+    around = " ".join([template, *arguments, *aligned, "interpreter_semantic"])
+    dialect = replace(_TRITON, reserved=tuple(re.findall(r"\w+", around)))
     return render(
         "triton/stage.py.jinja",
         index=schedule.stages.index(stage),
-        stage=stage,
-        kernel=kernel,
+        kernel=Kernel(algorithm, schedule, stage, dialect),
         arguments=arguments,
         aligned=aligned,
         slots=slots,

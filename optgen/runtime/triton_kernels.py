@@ -95,13 +95,9 @@ def _tables_of(job: Job) -> _Tables:
     return tables
 
 
-def _as_pointer(rows: Tensor | None) -> Tensor | None:
+def _as_pointer(rows: Tensor) -> Tensor:
     """The kernels take bfloat16 as int16, and round to it themselves."""
-    return (
-        rows.view(torch.int16)
-        if rows is not None and rows.dtype is torch.bfloat16
-        else rows
-    )
+    return rows.view(torch.int16) if rows.dtype is torch.bfloat16 else rows
 
 
 def _input_arguments(window: Window | None, dtype: torch.dtype) -> list[Any]:
@@ -124,22 +120,52 @@ def _scalar_arguments(value: Any, device: torch.device) -> list[Any]:
 def _output_buffer(window: Window, size: int, tiles: int) -> Tensor:
     """Where a kernel leaves a value for each tile, or one for each element."""
     if window.reduced == 1:
-        return window.rows
+        return _as_pointer(window.rows)
     return window.rows.new_empty(len(window.rows) * size if window.reduced else tiles)
 
 
 def _finish_output(parts: Tensor, window: Window, amax: bool, firsts: Tensor) -> None:
     if window.reduced > 1:
         parts = parts.view(-1, window.reduced, window.inner)
-        (torch.amax if amax else torch.sum)(
-            parts, 1, out=window.rows.view(-1, window.inner)
-        )
+        reduce = torch.amax if amax else torch.sum
+        reduce(parts, 1, out=window.rows.view(-1, window.inner))
     elif not window.reduced:
         how, empty = ("max", -math.inf) if amax else ("sum", 0.0)
-        found = torch.segment_reduce(
+        parts = torch.segment_reduce(
             parts, how, offsets=firsts, unsafe=True, initial=empty
         )
-        window.rows.copy_(found.view(-1, 1))
+        window.rows.copy_(parts.view(-1, 1))
+
+
+def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
+    job, stage, batch = launch.job, launch.stage, launch.job.batch
+    wanted = filter(launch.wanted, stage.outputs)
+    stores = [output.where for output in wanted if output.action == "store"]
+    stored = [x for slot, x in enumerate(job.operands) if x and slot in stores]
+    touched = {*stage.reads, *stores}
+    operands = [x if slot in touched else None for slot, x in enumerate(job.operands)]
+    results = zip(stage.outputs, launch.results, strict=True)
+    made = [(x, window) for x, window in results if x.action != "store"]
+    buffers = [w and _output_buffer(w, job.sizes[0], tables.tiles) for _, w in made]
+
+    # In the order of the entry point's arguments, with None for what is absent.
+    arguments: list[Any] = [len(job.sizes), tables.sizes, tables.firsts]
+    arguments.append(job.keys if any(x.format.dither for x in stored) else None)
+    arguments.append(job.skip if stored else None)
+    arguments += [x and tables.addresses(slot, x) for slot, x in enumerate(operands)]
+    arguments += [x for w in launch.inputs for x in _input_arguments(w, batch.dtype)]
+    arguments += [x for s in launch.scalars for x in _scalar_arguments(s, batch.device)]
+    arguments += buffers
+
+    switches = tuple(bool(job.scalars.switches[i]) for i in stage.switches)
+    formats = tuple(operand.format if operand else None for operand in operands)
+    types = tuple(map(type, arguments))
+    program = Program(source, stage.index, batch.dtype, switches, formats, types)
+    launch_program(program, tables.tiles, arguments, batch.device)
+    for (output, window), parts in zip(made, buffers, strict=True):
+        if window and parts is not None:
+            _finish_output(parts, window, output.action == "amax", tables.firsts)
+    torch.autograd.graph.increment_version([t for x in stored for t in x.data])
 
 
 class TritonKernels:
@@ -147,54 +173,5 @@ class TritonKernels:
         self.source = source
 
     def __call__(self, launch: Launch) -> None:
-        job, stage = launch.job, launch.stage
-        if not any(job.sizes):
-            return
-        tables = _tables_of(job)
-        stores = {
-            o.where for o in stage.outputs if o.action == "store" and launch.wanted(o)
-        }
-        stored = [x for slot, x in enumerate(job.operands) if x and slot in stores]
-        touched = stores.union(stage.reads)
-        operands = [
-            x if slot in touched else None for slot, x in enumerate(job.operands)
-        ]
-        buffers = [
-            w and _output_buffer(w, job.sizes[0], tables.tiles) for w in launch.results
-        ]
-        arguments = _triton_arguments(launch, tables, operands, stored)
-        arguments += map(_as_pointer, buffers)
-        program = Program(
-            self.source,
-            stage.index,
-            job.batch.dtype,
-            tuple(bool(job.scalars.switches[i]) for i in stage.switches),
-            tuple(operand and operand.format for operand in operands),
-            tuple(map(type, arguments)),
-        )
-        launch_program(program, tables.tiles, arguments, job.batch.device)
-        for output, window, parts in zip(
-            stage.outputs, launch.results, buffers, strict=True
-        ):
-            if window and parts is not None:
-                _finish_output(parts, window, output.action == "amax", tables.firsts)
-        torch.autograd.graph.increment_version([t for x in stored for t in x.data])
-
-
-def _triton_arguments(
-    launch: Launch,
-    tables: _Tables,
-    operands: list[Operand | None],
-    stored: list[Operand],
-) -> list[Any]:
-    """An entry point's arguments before its outputs, in order; None for what is absent."""
-    job = launch.job
-    keys = job.keys if any(operand.format.dither for operand in stored) else None
-    skip = job.skip if stored else None
-    arguments = [len(job.sizes), tables.sizes, tables.firsts, keys, skip]
-    arguments += [x and tables.addresses(slot, x) for slot, x in enumerate(operands)]
-    for window in launch.inputs:
-        arguments += _input_arguments(window, job.batch.dtype)
-    for value in launch.scalars:
-        arguments += _scalar_arguments(value, job.batch.device)
-    return arguments
+        if any(launch.job.sizes):
+            _launch_stage(self.source, launch, _tables_of(launch.job))

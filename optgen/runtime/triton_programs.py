@@ -25,18 +25,11 @@ class Program(NamedTuple):
     argument_types: tuple[type, ...]
 
 
-def _triton_constants(program: Program) -> dict[str, Any]:
-    tl, formats = importlib.import_module("triton.language"), program.formats
-    types = {
-        torch.float64: tl.float64,
-        torch.float32: tl.float32,
-        torch.float16: tl.float16,
-        torch.bfloat16: tl.int16,
-        torch.int8: tl.int8,
-    }
-    numbers = {int: tl.int64, float: tl.float64}
+def _triton_constants(program: Program, tl: Any) -> dict[str, Any]:
+    formats = program.formats
+    types = {torch.float64: tl.float64, torch.float32: tl.float32, torch.int8: tl.int8}
+    types |= {torch.float16: tl.float16, torch.bfloat16: tl.int16}
     return {
-        "ARGUMENT_TYPES": [numbers.get(kind) for kind in program.argument_types],
         "TILE": tl.constexpr(TRITON_TILE),
         "REAL": tl.constexpr(types[program.dtype]),
         "SWITCHES": tl.constexpr(program.switches),
@@ -49,10 +42,12 @@ def _triton_constants(program: Program) -> dict[str, Any]:
 @functools.cache
 def triton_kernel(program: Program, interpreted: bool) -> Any:
     """The program as a function of Triton's, which compiles at its first launch."""
-    text, names = program.source, _triton_constants(program)
+    text, tl = program.source, importlib.import_module("triton.language")
+    names = _triton_constants(program, tl)
     names |= {"__name__": "optgen_triton", "INTERPRETED": interpreted}
     file = f"<optgen_triton_{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     # Triton compiles a function from its source, which it asks `inspect` for.
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     exec(compile(text, file, "exec"), names)  # noqa: S102
-    return names["entry"](names[f"stage_{program.stage}"])
+    types = [{int: tl.int64, float: tl.float64}.get(t) for t in program.argument_types]
+    return names["entry"](names[f"stage_{program.stage}"], types)

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from optgen import State, amax, mean, optimizer
 from optgen.backends.triton import shared_triton
 from optgen.operations import OPERATIONS
 from optgen.runtime import triton_kernels
 from optgen.runtime.triton_programs import Program, triton_kernel
-from tests.gpu.support import Extremes, busy_settings, sampled
+from tests.gpu.support import Extremes, assert_same, busy_settings, sampled
 from tests.support import WIDE, algorithm, make, random_tensors, take_steps
 
 WIDE_LOAD, WIDE_STORE = (
@@ -98,6 +99,56 @@ def test_a_whole_tile_moves_only_in_128_bits(dtype, options, vectors, compiled):
     assert (len(WIDE_LOAD.findall(ptx)), len(WIDE_STORE.findall(ptx))) == vectors
     assert ".param .f64" in ptx  # Scalars arrive unrounded.
     assert not re.findall(r"\S*(?:\.approx|div\.full|\.ftz)\S*", ptx)
+
+
+@optimizer
+def Namesakes(
+    p,
+    g,
+    t,
+    tile=State("tile"),
+    *,
+    size=0.5,
+    load=0.25,
+    start=2.0,
+    count=3.0,
+    debug=True,
+    scalar0=4.0,
+):
+    """Its names are ones that a kernel or Triton has a use for."""
+    tile = size * tile + load * g
+    at0 = tile * start + count
+    whole = at0 * scalar0 if debug else at0
+    store = whole * mean(g, dim=0)
+    interpreter_semantic = store * store
+    tile_amax = interpreter_semantic + store
+    p = p - tile_amax * amax(tile_amax)
+
+
+@pytest.mark.wide
+def test_a_specs_names_do_not_collide_with_the_kernels(compiled):
+    pair = [
+        Namesakes.build()(random_tensors([(8, 5)]), implementation=name)
+        for name in ("native", "single")
+    ]
+    for each in pair:
+        take_steps(each, range(2))
+    assert_same(*pair)
+
+
+@pytest.mark.wide
+def test_only_a_switch_or_a_format_compiles_again(compiled):
+    def kernels(shapes, dtype=torch.bfloat16, **keywords):
+        params = random_tensors(shapes, dtype=dtype)
+        settings = {"momentum": 0.5, "implementation": "native"} | keywords
+        take_steps(make("SGD", params, **settings), range(3))
+        return len(found)
+
+    found = compiled("SGD", torch.bfloat16, momentum=0.5)
+    assert kernels([(1,)], lr=1) == kernels([(16,)] * 16 + [(5000,)], lr=1e-50) == 1
+    assert kernels([(1,)], nesterov=True) == 2
+    assert kernels([(1,)], rounding="stochastic") == 3
+    assert kernels([(1,)], torch.float16) == 4
 
 
 @pytest.mark.wide

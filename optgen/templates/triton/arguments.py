@@ -1,9 +1,8 @@
 """Loads and stores for each kind of an entry point's arguments. An absent one is None."""
 
 from .arithmetic import real
-from .constants import DITHERED, KAHAN, REAL, TYPES
 from .formats import dithered, nearest, random_bits, read_codes, widen, write_codes
-from .preamble import jit, tl
+from .preamble import DITHERED, KAHAN, REAL, TYPES, jit, tl
 from .tiles import read, write
 
 
@@ -28,9 +27,8 @@ def load(at, SLOT: tl.constexpr, i, size, WHOLE: tl.constexpr):
 
 
 @jit
-def store(
-    at, SLOT: tl.constexpr, value, keys, tensor, start, i, size, WHOLE: tl.constexpr
-):
+def store(at, SLOT: tl.constexpr, value, keys, tile, i, WHOLE: tl.constexpr):
+    tensor, start, size = tile
     TYPE: tl.constexpr = TYPES[SLOT]
     x = value.to(REAL)
     if DITHERED[SLOT]:
@@ -69,10 +67,9 @@ def load_input(at, rows, reduced, inner, tensor, i, size, WHOLE: tl.constexpr):
     elif reduced is None:
         return widen(read(at, i, size, rows.dtype.element_ty, WHOLE))
     else:
+        row = rows + tensor * (size // reduced)
         place = i // (reduced * inner) * inner + i % inner
-        return tl.load(
-            rows + tensor * (size // reduced) + place, mask=i < size, other=0
-        )
+        return tl.load(row + place, mask=i < size, other=0)
 
 
 @jit

@@ -1,7 +1,6 @@
 """The elementwise operations. They follow torch, also in what they do with a NaN."""
 
-from .constants import REAL, TILE
-from .preamble import jit, libdevice, tl
+from .preamble import REAL, TILE, jit, libdevice, tl
 
 # Triton's own `/`, `sqrt`, `exp` and others are approximate in float32.
 exp, log, power, tanh = libdevice.exp, libdevice.log, libdevice.pow, libdevice.tanh

@@ -1,7 +1,6 @@
-"""How values get out of their stored form and back: floats, and the 8-bit code."""
+"""Random bits, rounding and the 8-bit code, which match the runtime's bit for bit."""
 
-from .constants import REAL, TILE
-from .preamble import jit, largest, tl
+from .preamble import REAL, TILE, jit, largest, tl
 from .tiles import read, write
 
 
@@ -30,10 +29,7 @@ def float_of(pattern):
 
 @jit
 def widen(x):
-    if x.dtype == tl.int16:
-        return float_of(x.to(tl.int32) << 16).to(REAL)
-    else:
-        return x.to(REAL)
+    return (float_of(x.to(tl.int32) << 16) if x.dtype == tl.int16 else x).to(REAL)
 
 
 @jit
@@ -58,9 +54,8 @@ def dithered(value, bits, TYPE: tl.constexpr):
     else:
         # float16's subnormals have the spacing of its first normal octave.
         lift = tl.where(tl.abs(x) < 2.0**-14, 2.0**-14, 0.0)
-        rounded = (
-            float_of((bits_of(tl.abs(x) + lift) + (bits >> 18)) >> 13 << 13) - lift
-        )
+        pattern = bits_of(tl.abs(x) + lift) + (bits >> 18)
+        rounded = float_of(pattern >> 13 << 13) - lift
         signed = float_of(bits_of(rounded) | (bits_of(x) >> 31 << 31))
         return tl.where(x == x, signed, x).to(TYPE)
 
@@ -68,16 +63,14 @@ def dithered(value, bits, TYPE: tl.constexpr):
 @jit
 def read_codes(address, scales, i, size, WHOLE: tl.constexpr):
     raw = read(address, i, size, tl.int8, WHOLE).to(tl.int32)
-    scale = tl.load(
-        scales.to(tl.pointer_type(tl.float32)) + i // 256, mask=i < size, other=1
-    )
+    places = scales.to(tl.pointer_type(tl.float32)) + i // 256
+    scale = tl.load(places, mask=i < size, other=1)
     signed = scale < 0
     code = tl.where(signed, tl.abs(raw), raw & 255)
     steps = tl.where(signed, 126, 253) - code
     depth = tl.maximum(steps, 4 * steps - 3 * tl.where(signed, 80, 176)) << 19
-    magnitude = tl.where(
-        code == 0, 0, tl.maximum((bits_of(scale) & 0x7FFFFFFF) - depth, 1)
-    )
+    magnitude = tl.maximum((bits_of(scale) & 0x7FFFFFFF) - depth, 1)
+    magnitude = tl.where(code == 0, 0, magnitude)
     magnitude = tl.where(steps < 0, 0x7F400000 - (steps << 22), magnitude)
     return float_of(magnitude | tl.where(signed, raw >> 31 << 31, 0)).to(REAL)
 

@@ -1,24 +1,26 @@
-"""What differs between Triton's compiler and its interpreter."""
-
-import inspect
+"""The constants, and what differs between Triton's compiler and its interpreter."""
 
 import triton
 import triton.language as tl
 
-from .constants import ARGUMENT_TYPES, INTERPRETED
+# The runtime defines these, and INTERPRETED, before it runs this text.
+TILE: tl.constexpr  # The elements that one program works on.
+REAL: tl.constexpr  # The dtype of the arithmetic.
+SWITCHES: tl.constexpr
+TYPES: tl.constexpr  # By operand, its dtype or None. bfloat16 travels as int16.
+DITHERED: tl.constexpr  # By operand, whether it rounds stochastically.
+KAHAN: tl.constexpr  # By operand, whether a second tensor keeps the rounding error.
 
-if not INTERPRETED:
+if not INTERPRETED:  # noqa: F821
     from triton.language.extra import libdevice
 
     jit, total, largest = triton.jit, tl.sum, tl.max
 
-    def entry(function):
+    def entry(function, types):
         # Triton would round floats to float32, and compile again for some integers.
-        types = dict(
-            zip(inspect.getfullargspec(function).args, ARGUMENT_TYPES, strict=True)
-        )
-        function.__annotations__ = {name: t for name, t in types.items() if t}
-        return triton.jit(function, do_not_specialize=list(types))
+        named = zip(function.__code__.co_varnames, types, strict=False)
+        function.__annotations__ = {name: kind for name, kind in named if kind}
+        return triton.jit(function, do_not_specialize=range(len(types)))
 
 else:
     import numpy
@@ -28,7 +30,7 @@ else:
     def jit(function):
         return function
 
-    def entry(function):
+    def entry(function, types):
         kernel = InterpretedFunction(function)
         kernel.run = numpy.errstate(all="ignore")(kernel.run)
         return kernel

@@ -1,7 +1,6 @@
 """A program's tile: elements `i` of one tensor. A WHOLE tile is aligned, and has no tail."""
 
-from .constants import REAL, TILE
-from .preamble import jit, largest, tl, total
+from .preamble import REAL, TILE, jit, largest, tl, total
 
 
 @jit
@@ -15,11 +14,6 @@ def locate(count, sizes, firsts):
         low = tl.where(before, middle, low)
         high = tl.where(before, high, middle)
     return low, (tl.program_id(0) - tl.load(firsts + low)) * TILE, tl.load(sizes + low)
-
-
-@jit
-def is_whole(start, size, address_bits):
-    return (start + TILE <= size) & ((address_bits & 15) == 0)
 
 
 @jit
