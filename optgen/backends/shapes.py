@@ -8,7 +8,7 @@ from optgen.backends.hoisted import Hoisted
 from optgen.backends.names import Names
 from optgen.ir import uneven
 from optgen.ir.algorithm import Algorithm, Slot
-from optgen.ir.guards import atoms, condition
+from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, everything, tensor_args
 from optgen.ir.statements import Origin
 from optgen.operations import DECOMPOSITIONS, OPERATIONS
@@ -62,7 +62,7 @@ def _may_misfit(algorithm: Algorithm) -> bool:
             ones[node] |= {node.attr[1]}
         elif node.op in ("var", "loop"):
             ones[node] = frozenset([axes.get(node)])
-        by_tensors = node.op == "where" and not _is_switch(algorithm, node.args[0])
+        by_tensors = node.op == "where" and not algorithm.only_switches(node.args[0])
         if by_tensors or node.op == "loop" or doubtful.intersection(operands):
             doubtful.add(node)
     return any(
@@ -73,12 +73,6 @@ def _may_misfit(algorithm: Algorithm) -> bool:
 
 def _axis(slot: Slot) -> int | None:
     return _AXES.get(getattr(slot.stored.declared, "shape", ""))
-
-
-def _is_switch(algorithm: Algorithm, test: Node) -> bool:
-    return test.kind is Kind.HOST and all(
-        map(algorithm.is_switch, atoms(algorithm.guards.of(test)))
-    )
 
 
 def shape_functions(algorithm: Algorithm, name: str) -> str | None:

@@ -159,6 +159,12 @@ class Algorithm:
             and leaves(atom) == {"ndim"}
         )
 
+    def only_switches(self, test: Node) -> bool:
+        """Whether the condition `test` is made of switches alone."""
+        return test.kind is Kind.HOST and all(
+            map(self.is_switch, atoms(self.guards.of(test)))
+        )
+
     def shared_inputs(self, slot: Slot) -> dict[Node, Node]:
         """The hoisted values that go into a shared number, other than through a total,
         each with a number that equals it where it does, and is 0 elsewhere."""

@@ -9,7 +9,7 @@ rounded once and nothing of the parameter's size is kept between passes.
 from dataclasses import dataclass
 
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.guards import atoms, condition
+from optgen.ir.guards import condition
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder, tensor_args
 from optgen.operations import OPERATIONS
 
@@ -218,10 +218,7 @@ class _Scheduler:
         )
 
     def _is_switch(self, test: Node) -> bool:
-        hoisted = test.kind is Kind.HOST and test.op != "const"
-        return hoisted and all(
-            map(self.algorithm.is_switch, atoms(self.guards.of(test)))
-        )
+        return test.op != "const" and self.algorithm.only_switches(test)
 
 
 def is_literal(node: Node) -> bool:

@@ -42,7 +42,7 @@ class Agreement:
 
 
 def agreement(traits: Traits) -> Agreement | None:
-    algorithm, numbers = traits.algorithm, Numbers(traits, traits.names())
+    algorithm, numbers = traits.algorithm, Numbers(traits)
     keys, inputs = [], []
     for slot in traits.shared:
         for value in algorithm.shared_inputs(slot).values():
@@ -95,7 +95,7 @@ def _message(numbers: Numbers, requirement: Requirement) -> list[str]:
             is_local = numbers(node).text == name
             got.append(f"{{{name}=}}" if is_local else f"{name}={field(node, '!r')}")
     if leaves(requirement.test) & SHAPE_FACTS:
-        got.append(f"shape {{tuple({numbers.param}.shape)}}")
+        got.append("shape {tuple(param.shape)}")
     # The constructor's own test says it best, as it has the arguments' names.
     rule = requirement.text if numbers.group else numbers(requirement.test).text
     if not got:

@@ -44,7 +44,7 @@ def _hides_a_name(hyperparameter: str) -> bool:
 def _constructor(traits: Traits) -> dict[str, Any]:
     hypers = [hyper.name for hyper in traits.program.hyperparameters]
     hides = any(map(_hides_a_name, hypers))
-    numbers = Numbers(traits, traits.names(), "given" if hides else "", checked=False)
+    numbers = Numbers(traits, "given" if hides else "", checked=False)
     numbers.options_are_arguments = True
     checks = check_lines(numbers, "arguments")
     shared = {}
@@ -103,7 +103,7 @@ def _defaults(traits: Traits, hides: bool, shared: dict[str, str]) -> list[str]:
 
 
 def _checks(traits: Traits, when: str) -> list[str]:
-    numbers = Numbers(traits, traits.names(), checked=False)
+    numbers = Numbers(traits, checked=False)
     lines = check_lines(numbers, when)
     return [*numbers.lines(), *lines]
 

@@ -16,7 +16,7 @@ from optgen.ir.nodes import make, postorder
 
 def step_function(traits: Traits, implementation: str) -> str:
     algorithm, lists = traits.algorithm, implementation == "foreach"
-    numbers = Numbers(traits, traits.names())
+    numbers = Numbers(traits)
     fused = FusedWriter(numbers) if implementation == "fused" else None
     writer = fused or StatementWriter(numbers, lists)
     equations = writer.equations()
@@ -53,7 +53,7 @@ class MethodSource:
 
 
 def method_source(traits: Traits, method: LoweredMethod) -> MethodSource:
-    algorithm, numbers = traits.algorithm, Numbers(traits, traits.names())
+    algorithm, numbers = traits.algorithm, Numbers(traits)
     writer = ExpressionWriter(algorithm, numbers.names, numbers)
     slots = algorithm.tensor_slots + algorithm.small_slots
     states = dict(zip((slot.variable for slot in slots), accesses(writer), strict=True))

@@ -83,8 +83,7 @@ class FusedWriter(StatementWriter):
         self._serial = itertools.count()
 
     def is_switch(self, test: Node) -> bool:
-        found = atoms(self.algorithm.guards.of(test))
-        return test is MAXIMIZE or all(map(self.algorithm.is_switch, found))
+        return test is MAXIMIZE or self.algorithm.only_switches(test)
 
     def _fits_kernel(self, step: Step) -> bool:
         if isinstance(step, Note):

@@ -1,14 +1,10 @@
 """Python for the values that are known before any tensor is read."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from optgen.backends.code import Code, python_literal, python_tuple
-from optgen.backends.names import Names
-from optgen.backends.plain.ranges import Ranges
 from optgen.backends.plain.traits import Traits
-from optgen.errors import SpecError
 from optgen.ir import build
 from optgen.ir.guards import condition
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, const, make, postorder
@@ -35,54 +31,22 @@ def literal(node: Node) -> Code:
     return Code(text, 7) if text.startswith("-") else Code(text)
 
 
-def spec_names(traits: Traits) -> dict[Node, str]:
-    """The hoisted values that keep the name which the spec gives them."""
-    named = dict(traits.algorithm.host_names)
-    for node, name in list(named.items()):
-        if node.op == "where" and node.type is Type.RAW:
-            with contextlib.suppress(SpecError):
-                named.setdefault(build.number(node), name)
-    users = defaultdict(list)
-    for node in traits.algorithm.nodes:
-        for arg in node.args:
-            users[arg].append(node)
-
-    def is_early_return(node: Node) -> bool:
-        same = [u.op == "where" and named.get(u) == named[node] for u in users[node]]
-        return bool(same) and all(same)
-
-    return {
-        node: name
-        for node, name in named.items()
-        if node.args
-        and node.op not in ("number", "tuple")
-        and not is_early_return(node)
-    }
-
-
 class Numbers:
     """Writes hoisted values for one function. `lines` defines the names that they use.
 
     `group` is the dict that holds the hyperparameters, or "" where they are the
-    function's own arguments. `param` is a parameter whose shape and dtype count.
-    `checked` says that the spec's asserts have passed.
+    function's own arguments. `checked` says that the spec's asserts have passed.
     """
 
     def __init__(
-        self,
-        traits: Traits,
-        names: Names,
-        group: str = "group",
-        param: str = "param",
-        checked: bool = True,
+        self, traits: Traits, group: str = "group", checked: bool = True
     ) -> None:
-        self.traits, self.names, self.group, self.param = traits, names, group, param
-        self.guards = traits.algorithm.guards
-        self.ranges = Ranges(traits.algorithm, checked)
-        self.named = spec_names(traits)
+        self.traits, self.names, self.group = traits, traits.names(), group
+        self.guards, self.named = traits.algorithm.guards, traits.named
+        self.ranges = traits.ranges if checked else traits.unchecked_ranges
         self.path = TRUE
         """What the enclosing `if`s have found to hold."""
-        self.shaped_like = f"_real({param})" if traits.complex else param
+        self.shaped_like = "_real(param)" if traits.complex else "param"
         self.options_are_arguments = False
         self._hypers = {h.name: h for h in traits.program.hyperparameters}
         self._read: dict[str, str] = {}
@@ -299,8 +263,8 @@ class Numbers:
             "shape": f"{self.shaped_like}.shape",
             "ndim": f"{self.shaped_like}.ndim",
             "numel": f"{self.shaped_like}.numel()",
-            "machine_eps": f"torch.finfo({self.param}.dtype).eps",
-            "is_sparse": f"{self.param}.grad.is_sparse",
+            "machine_eps": "torch.finfo(param.dtype).eps",
+            "is_sparse": "param.grad.is_sparse",
         }
         return Code(facts[node.op])
 

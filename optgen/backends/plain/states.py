@@ -97,7 +97,7 @@ class Allocation:
 
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
-        self.numbers = Numbers(traits, traits.names())
+        self.numbers = Numbers(traits)
         self._dtypes = {dtype_of(traits, slot) for slot in traits.states} - {None}
         self.lines: list[str] = []
         if traits.step == "int":

@@ -8,8 +8,9 @@ from optgen.backends import interface
 from optgen.backends.code import function
 from optgen.backends.module import reach
 from optgen.backends.names import Names
+from optgen.backends.plain.ranges import Ranges
 from optgen.backends.plain.tidying import reads, tidied
-from optgen.backends.plain.variables import name_hints, namesakes
+from optgen.backends.plain.variables import name_hints, namesakes, spec_names
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, Slot
 from optgen.ir.nodes import (
     TRUE,
@@ -52,6 +53,9 @@ class Traits:
         self._operations = everything(_values(self.body))
         self.namesakes = namesakes(self.body, frozenset(algorithm.results))
         self.hints = name_hints(self.body)
+        self.named = spec_names(algorithm)
+        self.ranges = Ranges(algorithm)
+        self.unchecked_ranges = Ranges(algorithm, checked=False)
         self.variables_read = reads(self.body)
         self.tests = [
             node

@@ -1,9 +1,40 @@
-"""Names for the variables that lowering makes up, or splits in two."""
+"""Names for hoisted values, and for variables that lowering makes up or splits in two."""
+
+import contextlib
+from collections import defaultdict
 
 from optgen.backends.names import describe
 from optgen.backends.plain.tidying import reads
-from optgen.ir.nodes import Kind, Node, make
+from optgen.errors import SpecError
+from optgen.ir import build
+from optgen.ir.algorithm import Algorithm
+from optgen.ir.nodes import Kind, Node, Type, make
 from optgen.ir.statements import Body, Branch, Let, is_total, live_after_each, targets
+
+
+def spec_names(algorithm: Algorithm) -> dict[Node, str]:
+    """The hoisted values that keep the name which the spec gives them."""
+    named = dict(algorithm.host_names)
+    for node, name in list(named.items()):
+        if node.op == "where" and node.type is Type.RAW:
+            with contextlib.suppress(SpecError):
+                named.setdefault(build.number(node), name)
+    users = defaultdict(list)
+    for node in algorithm.nodes:
+        for arg in node.args:
+            users[arg].append(node)
+
+    def is_early_return(node: Node) -> bool:
+        same = [u.op == "where" and named.get(u) == named[node] for u in users[node]]
+        return bool(same) and all(same)
+
+    return {
+        node: name
+        for node, name in named.items()
+        if node.args
+        and node.op not in ("number", "tuple")
+        and not is_early_return(node)
+    }
 
 
 def name_hints(body: Body) -> dict[Node, str]:
