@@ -68,6 +68,16 @@ OWN_SPECS = {
             big = exp(1000 * t) + (t - 1) ** -2.5 + sign(off) + (t + lr) ** 2
             p = p - lr * (g if t < 9 or g > 0 else rate) - g / big - on * (g % 0.37) + g // 0.37
     """,
+    "choices that a counter makes": """
+        @optimizer
+        def Trial(p, g, t, m=State("m"), n=State("n", shape="scalar"), *, lr=0.1):
+            n = n + 1
+            m = g if n == 1 else m + (g - m) / n
+            old = m if n > 2 else p
+            m = m / 2 if n % 2 == 0 else m
+            g = g if n < 2 else (old if n < 3 else g + m)
+            p = p - lr * (g + old)
+    """,
     "only the rows of a sparse gradient": """
         @optimizer(sparse="only", step=None)
         def Trial(p, g, t, b=State("b"), *, lr=0.1, momentum=0.0):

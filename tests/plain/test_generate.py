@@ -73,6 +73,11 @@ def test_a_file_holds_only_what_its_spec_needs(folders):
     assert not re.search(r'_foreach|compile\b|device_mesh|state\["step"\]', lion)
 
 
+def test_a_choice_by_a_number_is_pythons_own():
+    source = plain_source([SPECS["ASGD"]], ["single", "foreach"])
+    assert source.count("if mu == 1:") == 2 and "torch.where" not in source
+
+
 def test_each_equation_stands_in_each_implementation():
     equations = [
         s for s in walk(algorithm("AdamW").program.body) if isinstance(s, Equation)

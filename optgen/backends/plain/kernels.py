@@ -223,6 +223,22 @@ class FusedWriter(StatementWriter):
             known.update(results)
 
 
+def _as_choice(branch: Branch) -> Let | None:
+    """Arms that only set one variable, as one select."""
+    match branch.then, branch.otherwise:
+        case [Let() as a], [Let() as b] if a.target is b.target:
+            value = make(
+                "where",
+                branch.test,
+                a.value,
+                b.value,
+                kind=Kind.PARAM,
+                type=a.target.type,
+            )
+            return Let(a.target, value, a.comments + b.comments)
+    return None
+
+
 def _last_target(run: Body, writer: FusedWriter) -> str:
     last = [step for step in run if not isinstance(step, Note)][-1]
     if isinstance(last, Let):
@@ -310,6 +326,8 @@ class _KernelWriter(ExpressionWriter):
                 self._let(step, tests if stays else ())
             elif self.caller.is_switch(step.test):
                 self._switch(step, after, tests, kept)
+            elif choice := _as_choice(step):
+                self.body((choice,), after, tests, kept)
             else:
                 needed = live_before(step.otherwise, after)
                 self.body(step.then, after, (*tests, (step.test, True)), kept | needed)

@@ -74,7 +74,18 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             self._branch(step, live)
         else:
             self.lines += [f"# {comment}" for comment in step.comments]
-            self._let(step, live)
+            if self._is_chosen_by_number(step.value):
+                test, *arms = step.value.args
+                then, otherwise = ((Let(step.target, arm),) for arm in arms)
+                self._branch(Branch(test, then, otherwise), live)
+            else:
+                self._let(step, live)
+
+    def _is_chosen_by_number(self, node: Node) -> bool:
+        """Whether Python can choose between two tensors, by a state that is a number."""
+        kinds = [arg.kind for arg in node.args] if node.op == "where" else []
+        between_tensors = kinds == [Kind.SCALAR, Kind.PARAM, Kind.PARAM]
+        return between_tensors and self.form(node.args[0]).is_number
 
     def _let(self, let: Let, live: frozenset[Node]) -> None:
         self.assigning, self.carried = let.target, {}
@@ -84,7 +95,9 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
 
     def _branch(self, branch: Branch, live: frozenset[Node]) -> None:
         outer, before = self.lines, (self.borrowed, self.forms, self.bound)
-        test, arms = self.numbers(branch.test), []
+        self.known = {}
+        negation = build.elementwise("logical_not", branch.test)
+        test, opposite, arms = self.code(branch.test), self.code(negation), []
         for body, holds in ((branch.then, True), (branch.otherwise, False)):
             self.lines, self.bound = [], set(before[2])
             self.borrowed, self.forms = dict(before[0]), dict(before[1])
@@ -108,8 +121,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
                     )
         self.lines, self.forms, self.bound = outer, merged, bound_a & bound_b
         if not _has_code(then):
-            test = self.numbers(build.elementwise("logical_not", branch.test))
-            then, otherwise = otherwise, []
+            test, then, otherwise = opposite, otherwise, []
         if _has_code(then):
             self.lines += [f"if {test.text}:", *indented(then), *_else(otherwise)]
 
@@ -119,9 +131,8 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             made_by = "tuple" if text.startswith("torch._foreach_") else "list"
             self._assign(name, text, made_by if self.lists else "tensor")
         elif self._is_number:
-            self._assign(
-                name, text, text
-            )  # An int in one place may be a float in the next.
+            # An int in one place may be a float in the next.
+            self._assign(name, text, text)
         else:
             self._assign(name, text, "tensor")
 
