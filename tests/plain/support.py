@@ -58,9 +58,10 @@ def run(spec, optimizer, steps):
 
 
 def contents(optimizer):
-    """All that a checkpoint and the model hold."""
+    """All that a checkpoint holds, with the keywords that loading would add."""
+    unset = {"capturable": False, "differentiable": False}
     groups = [
-        {key: value for key, value in group.items() if key not in ("foreach", "fused")}
+        unset | {k: v for k, v in group.items() if k not in ("foreach", "fused")}
         for group in optimizer.param_groups
     ]
     return groups, [dict(optimizer.state.get(p, {})) for p in params_of(optimizer)]

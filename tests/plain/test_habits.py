@@ -81,6 +81,80 @@ def test_a_checkpoint_in_another_format_is_refused_and_changes_nothing(setting, 
     assert_same_bits(ours, before)
 
 
+@pytest.mark.parametrize("name", "AdamW SGD NAdam ASGD Adagrad Adafactor".split())
+def test_torchs_class_continues_from_a_plain_checkpoint(name):
+    settings = {"momentum": 0.9} if name == "SGD" else {}
+    ours, theirs = (
+        cls(random_tensors([(5,)]), **settings)
+        for cls in (plain_class(name), getattr(torch.optim, name))
+    )
+    take_steps(ours, range(2))
+    torch._foreach_copy_(params_of(theirs), params_of(ours))
+    theirs.load_state_dict(through_a_file(ours))
+    for optimizer in (ours, theirs):
+        take_steps(optimizer, range(2, 4))
+    torch.testing.assert_close(params_of(ours), params_of(theirs))
+
+
+def test_a_saved_none_is_a_state_that_has_not_begun():
+    ours, fresh = (plain_class("SGD")(random_tensors([(5,)]), 0.1, 0.9) for _ in "ab")
+    ours.load_state_dict(ours.state_dict() | {"state": {0: {"momentum_buffer": None}}})
+    for optimizer in (ours, fresh):
+        take_steps(optimizer, range(2))
+    assert_same_bits(ours, fresh)
+
+
+def test_a_scalar_state_may_have_been_saved_as_a_float():
+    ours, unbroken = (plain_class("NAdam")(random_tensors([(5,)])) for _ in "ab")
+    take_steps(ours, range(2))
+    saved = ours.state_dict()
+    saved["state"][0]["mu_product"] = saved["state"][0]["mu_product"].item()
+    ours.load_state_dict(saved)
+    take_steps(ours, range(2, 4))
+    take_steps(unbroken, range(4))
+    assert_same_bits(ours, unbroken)
+
+
+@pytest.mark.parametrize("lost", ["step", "exp_avg_sq"])
+def test_a_checkpoint_that_lacks_a_state_is_refused_and_changes_nothing(lost):
+    spec = SPECS["AdamW"]
+    ours = run(spec, started(spec, plain_class("AdamW"), {}), range(1))
+    before, saved = copy.deepcopy(ours), through_a_file(ours)
+    del saved["state"][1][lost]
+    with pytest.raises(ValueError, match="do not fit AdamW"):
+        ours.load_state_dict(saved)
+    assert_same_bits(ours, before)
+
+
+def test_the_step_count_stays_on_the_cpu_whatever_the_default_device():
+    (p,) = random_tensors([(3,)])
+    p.grad, optimizer = torch.ones_like(p), plain_class("AdamW")([p])
+    with torch.device("meta"):
+        optimizer.step()
+    assert optimizer.state[p]["step"].item() == 1
+
+
+def test_a_tensor_hyperparameter_is_read_as_a_number():
+    mixed, usual = (
+        plain_class("AdamW")(random_tensors([(5,)]), betas=(0.9, beta2))
+        for beta2 in (torch.tensor(0.5), 0.5)
+    )
+    for optimizer in (mixed, usual):
+        take_steps(optimizer, range(2))
+    torch.testing.assert_close(params_of(mixed), params_of(usual), rtol=0, atol=0)
+
+
+def test_a_first_value_cannot_hide_the_closures_loss(tmp_path):
+    text = """
+        @optimizer(step=None)
+        def Trial(p, loss, t, m=State("m", init=lambda loss: loss)):
+            p = p - m * loss
+    """
+    p = torch.ones(3)
+    p.grad = torch.ones(3)
+    assert build_plain_class(load(tmp_path, text))([p]).step(lambda: "kept") == "kept"
+
+
 def assert_refused(name, last, grad, message, **settings):
     """The parameter at fault comes last, so a late refusal would move the first."""
     first = torch.ones(2, 2)
@@ -132,12 +206,17 @@ def test_dtensors_step_elementwise_and_are_refused_by_a_reduction(distribute):
     [
         ("AdamW", {"lr": -1}, "Invalid learning rate: -1$"),
         ("AdamW", {"eps": float("nan")}, "Invalid epsilon value: nan"),
-        ("AdamW", {"betas": (0.9, torch.tensor(0.5))}, "both floats or both Tensors"),
+        ("SGD", {"nesterov": True}, "requires a momentum"),
+        ("SGD", {"nesterov": True, "momentum": 0.9, "dampening": 0.1}, "zero damp"),
         ("Lion", {"betas": (0.9, 2)}, r"0 <= beta2 <= 1, got betas=\(0.9, 2\)"),
         ("Muon", {"adjust_lr_fn": "other"}, "other is not supported"),
         ("Lion", {"implementation": "native"}, "implementation='native'"),
-        ("Lion", {"foreach": True, "fused": True}, "foreach=True and fused=True"),
-        ("Lion", {"foreach": False, "implementation": "foreach"}, "nothing here fits"),
+        ("Lion", {"foreach": True, "fused": True}, "foreach=True, fused=True"),
+        (
+            "Lion",
+            {"foreach": False, "implementation": "foreach"},
+            r"none of \[.*\] fits",
+        ),
     ],
 )
 def test_arguments_are_checked(name, keywords, message):

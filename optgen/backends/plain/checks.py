@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from optgen.backends.checks import shown_values, when_checked
 from optgen.backends.code import in_f_string
-from optgen.backends.plain.numbers import Numbers
+from optgen.backends.plain.numbers import Numbers, infix
 from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, leaves
@@ -17,9 +17,11 @@ def check_lines(numbers: Numbers, when: str) -> list[str]:
     lines, made = [], {TRUE}
     for requirement in numbers.traits.algorithm.requirements:
         test = requirement.test
-        options = {node.attr for node in postorder([test]) if node.op == "option"}
-        # An assert on a keyword that the plain class lacks is about the full class.
-        if when_checked(requirement) != when or test in made or options - set(KEYWORDS):
+        if (
+            when_checked(requirement) != when
+            or test in made
+            or _is_for_full_class(test)
+        ):
             continue
         made.add(test)
         error = "RuntimeError" if when == "step" else "ValueError"
@@ -30,6 +32,14 @@ def check_lines(numbers: Numbers, when: str) -> list[str]:
             f"    raise {error}({message})",
         ]
     return lines
+
+
+def _is_for_full_class(test: Node) -> bool:
+    """Plain code lacks most keywords, and reads a tensor hyperparameter as a number."""
+    return any(
+        node.op == "is_tensor" or node.op == "option" and node.attr not in KEYWORDS
+        for node in postorder([test])
+    )
 
 
 @dataclass(frozen=True)
@@ -60,11 +70,10 @@ def agreement(traits: Traits) -> Agreement | None:
 
 
 def _failure(numbers: Numbers, test: Node) -> str:
-    if test.op == "where" and test.args[2] is build.elementwise(
-        "logical_not", test.args[1]
-    ):
-        a, b = (numbers.boolean(arg).within(5) for arg in test.args[:2])
-        return f"{a} != {b}"
+    if test.op == "logical_or" and test.args[0].op == "logical_not":
+        # `not a or b` fails as `a and not b`.
+        unmet = build.elementwise("logical_not", test.args[1])
+        return infix("logical_and", numbers(test.args[0].args[0]), numbers(unmet)).text
     return numbers(build.elementwise("logical_not", test)).text
 
 

@@ -14,8 +14,7 @@ from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.backends.templates import render
 from optgen.ir.nodes import TRUE
 
-_TYPED_DEFAULTS = "defaults: dict[str, Any]"
-_WIDEST_DISPLAY = 68
+_WIDEST_DISPLAY = 69
 """A longer dict gets a line for each entry."""
 _MOST_LINES_IN_STEP = 8
 """A longer allocation gets a method of its own."""
@@ -69,37 +68,24 @@ def _display(entries: dict[str, str]) -> str:
 
 
 def _defaults(traits: Traits, hides: bool, shared: dict[str, str]) -> list[str]:
-    """The lines that give each group the full class's keys, which checkpoints need."""
-    program, keys = traits.program, interface.group_keys(traits.algorithm)
-    own = [] if hides else program.hyperparameters
-    numbers = {h.name: h.name for h in own if not isinstance(h.default, bool)}
-    switches = {h.name: h.name for h in own if isinstance(h.default, bool)}
-    switches |= {key: key for key in keys if key == "maximize"}
+    """The lines that fill the groups. Whoever loads them adds the keywords left out."""
+    program, maximize = traits.program, {"maximize": "maximize"}
     constants = program.conventions.group_constants
-    kinds = [
-        switches,
-        {key: key for key in keys if key in ("foreach", "fused")},
-        {key: "False" for key in keys if key not in KEYWORDS},
-        {key: python_literal(value) for key, value in constants.items()},
-        shared,
-    ]
-    if hides or len(_display(numbers)) > _WIDEST_DISPLAY:
-        numbers, kinds[0] = numbers | switches, {}
-    first = _display(numbers)
-    if hides:
-        first = f"given | {first}" if numbers else "given"
-    more = [_display(kind) for kind in kinds if kind]
-    if "maximize" in keys and len(more) < 2:
-        whole = " | ".join(["defaults", *more])
-        start = "defaults" if hides or numbers else _TYPED_DEFAULTS
-        return [f"{start} = {first}", f"super().__init__(params, {whole})"]
-    lines = [f"{_TYPED_DEFAULTS} = {first}"]
-    if len(first) <= _WIDEST_DISPLAY and len(lines[0]) > 80:
-        lines = [f"{_TYPED_DEFAULTS} = {{}}", f"defaults |= {first}"]
-    lines += [f"defaults |= {display}" for display in more]
-    if "maximize" not in keys:
-        lines += ["if maximize:", '    defaults["maximize"] = True']
-    return [*lines, "super().__init__(params, defaults)"]
+    own = {} if hides else {h.name: h.name for h in program.hyperparameters}
+    more = {key: python_literal(value) for key, value in constants.items()} | shared
+    start = "given | " if hides else ""
+    if "maximize" not in traits.group_keys:
+        return [
+            f"defaults: dict[str, Any] = {start}{_display(own | more)}",
+            "if maximize:",
+            '    defaults["maximize"] = True',
+            "super().__init__(params, defaults)",
+        ]
+    if own and not more and len(_display(own)) <= _WIDEST_DISPLAY:
+        whole = f"defaults | {_display(maximize)}"
+        return [f"defaults = {_display(own)}", f"super().__init__(params, {whole})"]
+    whole = start + _display(own | maximize | more)
+    return [f"defaults = {whole}", "super().__init__(params, defaults)"]
 
 
 def _checks(traits: Traits, when: str) -> list[str]:
@@ -132,8 +118,11 @@ def _batch_key(traits: Traits) -> list[str]:
 
 def class_source(traits: Traits, class_name: str) -> str:
     algorithm, allocation = traits.algorithm, Allocation(traits)
-    allocation_lines = [*allocation.preamble, *allocation.lines]
-    is_short = len(allocation_lines) <= _MOST_LINES_IN_STEP and not allocation.preamble
+    is_short = (
+        len(allocation.lines) <= _MOST_LINES_IN_STEP and not allocation.has_locals
+    )
+    counted = ["step"] if traits.step else []
+    needed = counted + [s.stored.key for s in traits.states if s.exists is TRUE]
     dtypes = {slot.stored.key: dtype_of(traits, slot) for slot in traits.states}
     return render(
         "plain/class.py.jinja",
@@ -145,9 +134,10 @@ def class_source(traits: Traits, class_name: str) -> str:
         parameter_checks=_checks(traits, "parameter"),
         step_checks=_checks(traits, "step"),
         agreement=agreement(traits),
-        allocation=allocation_lines,
+        allocation=allocation.lines,
         allocates_in_step=is_short and not traits.program.conventions.eager_state,
-        state_keys=["step", *dtypes],
+        needed_keys=needed,
+        other_keys=[key for key in ("step", *dtypes) if key not in needed],
         own_dtypes={key: dtype for key, dtype in dtypes.items() if dtype},
         number_keys=[slot.stored.key for slot in traits.number_states],
         shared_keys=[slot.stored.key for slot in algorithm.slots if slot.shared],

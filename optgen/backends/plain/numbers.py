@@ -199,8 +199,6 @@ class Numbers:
             return self._equals(
                 args[0], "!=" if isinstance(args[0].attr, str) else "is not"
             )
-        if op == "is_tensor":
-            return Code(f"torch.is_tensor({self(args[0]).text})")
         if op == "size":
             return self._size(args[1])
         if op == "logical_or" and (member := self._membership(node, "in")):

@@ -9,9 +9,13 @@ from optgen.backends.plain.statements import may_be_view
 from optgen.backends.plain.tidying import MAXIMIZE
 from optgen.backends.plain.traits import Traits, declared, names_read
 from optgen.ir.algorithm import Slot
-from optgen.ir.nodes import TRUE, ZERO, Kind, Node, postorder, tensor_args
+from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, postorder, tensor_args
 
 _REDUCED_DIM = {"row": -1, "column": -2}
+_FIRST_STEP = {
+    "int": "0",
+    "tensor": 'torch.zeros((), dtype=torch.float32, device="cpu")',
+}
 
 
 @dataclass(frozen=True)
@@ -93,30 +97,34 @@ def dtype_of(traits: Traits, slot: Slot) -> str | None:
 
 
 class Allocation:
-    """`lines` add to `state` what it lacks, after `preamble`."""
+    """`lines` add to `state` what it lacks, and to `new` the keys that `first` tests."""
 
     def __init__(self, traits: Traits) -> None:
-        self.traits = traits
-        self.numbers = Numbers(traits)
+        self.traits, self.numbers = traits, Numbers(traits)
         self._dtypes = {dtype_of(traits, slot) for slot in traits.states} - {None}
-        self.lines: list[str] = []
-        if traits.step == "int":
-            self.lines += ['if "step" not in state:', '    state["step"] = 0']
-        elif traits.step:  # Older checkpoints hold an int.
-            self.lines += [
-                'if not isinstance(state.get("step"), Tensor):',
-                '    state["step"] = torch.tensor(state.get("step", 0)).float()',
-            ]
+        self.has_locals = False
+        """Whether `lines` set names, which in `step` could hide its own."""
+        always = [f'state["step"] = {_FIRST_STEP[traits.step]}'] if traits.step else []
+        sometimes: list[str] = []
         for slot in traits.states:
-            if slot.exists.op == "const" and slot.exists is not TRUE:
-                continue
-            test = f"{slot.stored.key!r} not in state"
-            if slot.exists is not TRUE:
-                test = f"{self.numbers.guard(slot.exists).within(2)} and {test}"
-            self.lines += [f"if {test}:", *indented(self._first_value(slot))]
-        self.preamble = self.numbers.lines()
+            key = slot.stored.key
+            noted = [f"new += ({key!r},)"] if key in traits.firsts else []
+            if slot.exists is TRUE:
+                always += [*self._first_value(slot), *noted]
+            elif slot.exists is not FALSE:
+                # Old checkpoints may hold None for a state that was not kept.
+                wanted = self.numbers.guard(slot.exists).within(2)
+                sometimes.append(f"if {wanted} and state.get({key!r}) is None:")
+                sometimes += indented([*self._first_value(slot), *noted])
+        preamble = self.numbers.lines()
         if len(self._dtypes) == 1:
-            self.preamble.append(f"state_dtype = {next(iter(self._dtypes))}")
+            place = preamble if "state_dtype" in names_read(sometimes) else always
+            place.insert(0, f"state_dtype = {next(iter(self._dtypes))}")
+        self.has_locals |= bool(preamble or self._dtypes)
+        self.lines = ["new: tuple[str, ...] = ()"] if traits.firsts else []
+        self.lines += preamble
+        self.lines += ["if not state:", *indented(always)] if always else []
+        self.lines += sometimes
 
     def _first_value(self, slot: Slot) -> list[str]:
         traits, init = self.traits, slot.init
@@ -144,6 +152,7 @@ class Allocation:
         if init is ZERO:
             return lines
         *setup, value = self._value(init)
+        self.has_locals |= bool(setup)
         return [*lines, *setup, f"{target}[...] = {value}"]
 
     def _shape(self, slot: Slot) -> str:

@@ -75,7 +75,9 @@ class Traits:
             own_shapes or algorithm.has_matrices
         )
         self.step = conventions.step or ("tensor" if "step" in ops else None)
-        self.uses_step, self.uses_first = "step" in ops, "first" in ops
+        self.uses_step = "step" in ops
+        self.firsts = {node.attr for node in algorithm.nodes if node.op == "first"}
+        """The keys of the states about which the spec asks `first`."""
         self.reach = reach(algorithm)
         self.totals = bool(algorithm.flow.totals)
         sites = algorithm.flow.totals
@@ -130,21 +132,17 @@ class Traits:
         found = [slot for slot in self.states if slot.variable.kind is Kind.SCALAR]
         while True:
             numbers = {slot.variable for slot in found + self.shared}
-            kept = [
-                slot
-                for slot in found
-                if all(
-                    node in numbers if node.op == "var" else node.op != "total"
-                    for node in self._sources(slot)
-                )
-                and all(node.kind <= Kind.SCALAR for node in self._sources(slot))
-            ]
+            kept = [slot for slot in found if self._follows_from(slot, numbers)]
             if kept == found:
                 return found
             found = kept
 
-    def _sources(self, slot: Slot) -> list[Node]:
-        return postorder([self.algorithm.results[slot.variable]], tensor_args)
+    def _follows_from(self, slot: Slot, numbers: set[Node]) -> bool:
+        sources = postorder([self.algorithm.results[slot.variable]], tensor_args)
+        return all(
+            node in numbers if node.op == "var" else node.op != "total"
+            for node in sources
+        ) and all(node.kind <= Kind.SCALAR for node in sources)
 
     @functools.cached_property
     def least_dims(self) -> int:
