@@ -68,6 +68,11 @@ OWN_SPECS = {
             big = exp(1000 * t) + (t - 1) ** -2.5 + sign(off) + (t + lr) ** 2
             p = p - lr * (g if t < 9 or g > 0 else rate) - g / big - on * (g % 0.37) + g // 0.37
     """,
+    "no state and no step count": """
+        @optimizer(step=None)
+        def Trial(p, g, t, *, lr=0.1):
+            p = p - lr * sign(g)
+    """,
     "choices that a counter makes": """
         @optimizer
         def Trial(p, g, t, m=State("m"), n=State("n", shape="scalar"), *, lr=0.1):
