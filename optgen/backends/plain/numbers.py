@@ -275,6 +275,10 @@ class Numbers:
 
     def _short_circuit(self, node: Node) -> Code:
         first, *rest = node.args
+        if rest == [TRUE, FALSE]:
+            return self.boolean(first)
+        if rest == [FALSE, TRUE]:
+            return self.boolean(build.elementwise("logical_not", first))
         test = self(first)
         with self.assuming(first, node.op != "logical_or"):
             second = self(rest[0])
