@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from optgen.ir.nodes import Node
 
-ATOM = 9
+ATOM, COMPARISON = 9, 4
 LONGEST_INLINE = 72
 _STRENGTHS = {" + ": 5, " - ": 5, " * ": 6, " / ": 6}
 
@@ -33,6 +33,20 @@ def fill(template: str, operands: Sequence[Code]) -> Code:
         return Code(template.format(operands[0].within(ATOM)), 7)
     # C and Python rank comparisons and `&` differently, so those are always bracketed.
     return Code(template.format(*(operand.within(5) for operand in operands)), 0)
+
+
+def either(a: Code, b: Code) -> Code:
+    # Brackets save the reader from ranking `and` and `or`.
+    left, right = (x.text if x.strength == 1 else x.within(3) for x in (a, b))
+    return Code(f"{left} or {right}", 1)
+
+
+def both(a: Code, b: Code) -> Code:
+    return Code(f"{a.within(2)} and {b.within(2)}", 2)
+
+
+def negate(a: Code) -> Code:
+    return Code(f"not {a.within(COMPARISON)}", 3)
 
 
 def python_literal(value: Any) -> str:

@@ -8,11 +8,13 @@ from optgen.backends.code import (
     Code,
     fill,
     indented,
+    negate,
     python_tuple,
     use_counts,
 )
+from optgen.backends.conditions import Conditions
 from optgen.backends.hoisted import scalar_operation
-from optgen.backends.names import Names
+from optgen.backends.names import Names, describe, value_names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, Type, postorder, tensor_args
@@ -38,7 +40,9 @@ class GraphWriter:
         self.known: dict[Node, Code] = {}
         self.need: dict[Node, Node] = {}
         self.uses: Counter[Node] = Counter()
-        self.hints = algorithm.literal.names | algorithm.flow.names
+        self.hints = value_names(algorithm)
+        self.conditions = Conditions(algorithm)
+        self._assigned = {*algorithm.literal.names, *algorithm.flow.names}
         self._named: set[Node] = set()
 
     def variable(self, node: Node) -> str:
@@ -103,13 +107,15 @@ class GraphWriter:
         code = self.operation(node)
         if (
             user
-            and node not in self.hints
+            and node not in self._assigned
             and node.op != "total"
             and len(code.text) <= LONGEST_INLINE
         ):
             self.known[node] = code
             return
-        name = self.names.fresh(self.hints.get(node, node.op))
+        name = self.names.fresh(
+            self.hints.get(node) or describe(node, self.hints, node.op)
+        )
         self.lines.append(
             f"{name}: Value = {self.guarded(code, guard, 'None' if node.kind > Kind.SCALAR else '0.0')}"
         )
@@ -118,7 +124,17 @@ class GraphWriter:
     def guarded(self, code: Code, test: Node, otherwise: str) -> str:
         if test is TRUE:
             return code.text
-        return f"{code.within(1)} if possible({self.host(test).text}) else {otherwise}"
+        if self.conditions.may_be_tensor(test):
+            text = f"possible({self.host(test).text})"
+        else:
+            text = self.holds(test).text
+        return f"{code.within(1)} if {text} else {otherwise}"
+
+    def holds(self, test: Node) -> Code:
+        """A hoisted test that is no tensor."""
+        if test.op == "logical_not":
+            return negate(self.host(test.args[0]))
+        return self.host(test)
 
     def operation(self, node: Node) -> Code:
         fused = addmm(node)

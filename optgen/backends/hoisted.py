@@ -1,23 +1,29 @@
 """Code for hoisted values: Python floats, computed once for a batch, in float64."""
 
+import functools
 from collections.abc import Iterable
 
 from optgen.backends.code import (
+    COMPARISON,
     LONGEST_INLINE,
     Code,
+    both,
     constant,
+    either,
     fill,
     function,
     indented,
+    negate,
     python_tuple,
     use_counts,
 )
-from optgen.backends.names import Names, describe
-from optgen.ir.algorithm import Algorithm, is_flag, leaves
-from optgen.ir.guards import atoms
-from optgen.ir.nodes import Node, Type, postorder
-from optgen.ir.stages import is_literal
-from optgen.operations import COMPARISONS, OPERATIONS
+from optgen.backends.conditions import Conditions
+from optgen.backends.names import Names, describe, value_names
+from optgen.ir.algorithm import Algorithm
+from optgen.ir.guards import condition
+from optgen.ir.nodes import TRUE, Node, Type, postorder
+from optgen.ir.stages import is_literal, schedule
+from optgen.operations import COMPARISONS, LOGIC, OPERATIONS
 
 HOST_ARGUMENTS = ["group: Group", "at: Facts"]
 _TEMPLATES = {
@@ -45,15 +51,46 @@ class HostWriter:
 
     def __init__(self, algorithm: Algorithm, names: Names) -> None:
         self.algorithm, self.names = algorithm, names
+        self.conditions = Conditions(algorithm)
         self.known: dict[Node, Code] = {}
         self.lines: list[str] = []
+        self.hints = value_names(algorithm)
 
-    def name(self, node: Node) -> str:
-        return self.names.of(("host", node), describe(node, self.algorithm.host_names))
+    def name(self, node: Node, otherwise: str = "") -> str:
+        return self.names.of(("host", node), self.hint(node, otherwise))
+
+    def hint(self, node: Node, otherwise: str = "") -> str:
+        node, algorithm = self.conditions.restated(node), self.algorithm
+        otherwise = self.hints.get(node, "sizes" if node.op == "tuple" else otherwise)
+        if node.type is not Type.BOOL:
+            return describe(node, algorithm.host_names, otherwise)
+        words = describe(node, algorithm.host_names, "?", longest=44)
+        if words != "?":
+            return words
+        return self._purposes.get(algorithm.guards.of(node), otherwise or "applies")
+
+    @functools.cached_property
+    def _purposes(self) -> dict[Node, str]:
+        """A guard that takes too many words to say is named for what it guards."""
+        algorithm, plan = self.algorithm, schedule(self.algorithm)
+        guards, flow = algorithm.guards, algorithm.literal
+        notes = [(note.value, note.path) for note in flow.notes]
+        stored = [(flow.value(variable), TRUE) for variable in algorithm.results]
+        needs = [*notes, *plan.need.items(), *guards.needs(notes).items()]
+        needs += guards.needs(stored, lambda node: node.args).items()
+        found = [(s.exists, f"{s.stored.name}_exists") for s in algorithm.slots]
+        found.append((algorithm.rows_suffice, "other_rows_stay"))
+        found += [(guard, f"needs_{self.hints.get(n, n.op)}") for n, guard in needs]
+        for index, stage in enumerate(plan.stages):
+            found.append((guards.of(stage.needed), f"runs_stage_{index}"))
+            for node, test in stage.inputs.items():
+                name = self.hints.get(node, node.op)
+                found.append((guards.of(test), f"stage_{index}_reads_{name}"))
+        return dict(reversed(found))
 
     def values(self, roots: Iterable[Node], named: bool = False) -> list[Code]:
         """Code for each root, after `lines`. With `named`, each gets its variable."""
-        roots = list(roots)
+        roots = list(map(self.conditions.restated, roots))
         nodes = [
             n
             for n in postorder(roots, lambda n: () if n in self.known else n.args)
@@ -62,18 +99,32 @@ class HostWriter:
         uses = use_counts(nodes, roots, lambda node: node.args)
         wanted = set(roots if named else ())
         for node in nodes:
-            code = self._operation(node)
-            known = uses[node] > 1 or node in self.algorithm.host_names
-            # An unpacked hyperparameter leaves its name to the number made of it.
-            unpacked = node.op == "item" and node.args[0].op == "hyper"
-            worth_a_name = known and not unpacked or len(code.text) > LONGEST_INLINE
-            if node in wanted or node.args and worth_a_name:
-                self.lines.append(f"{self.name(node)} = {code.text}")
-                code = Code(self.name(node))
+            code = self.operation(node)
+            # black sets a long condition out well, and its parts have no names.
+            too_long = len(code.text) > LONGEST_INLINE * (1 + (node.type is Type.BOOL))
+            if node in wanted or too_long or self.is_worth_a_name(node, uses[node]):
+                is_part = node.type is Type.BOOL and node not in roots
+                wholes = (root for root in roots if node in postorder([root]))
+                otherwise = f"{self.hint(next(wholes))}_part" if is_part else ""
+                name = self.name(node, otherwise)
+                self.lines.append(f"{name} = {code.text}")
+                code = Code(name)
             self.known[node] = code
         return [self.known[root] for root in roots]
 
-    def _operation(self, node: Node) -> Code:
+    def is_worth_a_name(self, node: Node, uses: int) -> bool:
+        # An unpacked hyperparameter leaves its name to the number made of it.
+        if not node.args or node.op == "item" and node.args[0].op == "hyper":
+            return False
+        if node in self.algorithm.host_names:
+            return True
+        # Several states often exist under one condition.
+        exists = (condition(slot.exists) for slot in self.algorithm.slots)
+        if node.op == "logical_and" and node in map(self.conditions.restated, exists):
+            return True
+        return uses > 1 and node.op != "logical_not"
+
+    def operation(self, node: Node) -> Code:
         args = [self.known[arg] for arg in node.args]
         if node.op in ("item", "size") and node.args[1].op == "const":
             args[1] = Code(str(int(node.args[1].attr)))
@@ -83,10 +134,10 @@ class HostWriter:
             return Code(f"group[{node.attr[0] if node.op == 'hyper' else node.attr!r}]")
         if node.op == "option":
             return Code(f"bool(group.get({node.attr!r}))")
-        if node.op == "first":
-            return Code(f"{node.attr!r} in at.new", 0)
-        if node.op == "equals":
-            return Code(f"equals({args[0].text}, {node.attr!r})")
+        if node.op in ("first", "equals"):
+            return self._test(node, True)
+        if node.op in (*LOGIC, "where") and (code := self._logic(node, args)):
+            return code
         if node.op == "tuple":
             return Code(python_tuple(arg.text for arg in args))
         code = (
@@ -94,14 +145,33 @@ class HostWriter:
             if node.op in OPERATIONS
             else fill(_TEMPLATES[node.op], args)
         )
-        return Code(f"bool({code.text})") if self._must_be_known(node) else code
+        if self.conditions.is_read(node):
+            return Code(f"bool({code.text})")
+        return Code(code.text, COMPARISON) if node.op in COMPARISONS else code
 
-    def _must_be_known(self, node: Node) -> bool:
-        """Whether this is a switch, even where its hyperparameter is a tensor."""
-        of_number = node.op == "truth" and not is_flag(node.args[0])
-        if not (node.op in COMPARISONS or of_number) or "hyper" not in leaves(node):
-            return False
-        return all(map(self.algorithm.is_switch, atoms(self.algorithm.guards.of(node))))
+    def _test(self, node: Node, holds: bool) -> Code:
+        if node.op == "first":
+            sign = "in" if holds else "not in"
+            return Code(f"{node.attr!r} {sign} at.new", COMPARISON)
+        sign = (("!=", "==") if isinstance(node.attr, str) else ("is not", "is"))[holds]
+        value = self.known[node.args[0]].within(5)
+        return Code(f"{value} {sign} {node.attr!r}", COMPARISON)
+
+    def _logic(self, node: Node, args: list[Code]) -> Code | None:
+        """Python's own operators, unless they would ask a tensor whether it is true."""
+        first, *rest = args
+        if self.conditions.may_be_tensor(node.args[0]):
+            if len(args) != 2 or self.conditions.may_be_tensor(node.args[1]):
+                return None
+            first, *rest = args[::-1]
+        if node.op == "where":
+            text = f"{rest[0].within(1)} if {first.within(1)} else {rest[1].text}"
+            return Code(text, 0)
+        if node.op != "logical_not":
+            return (both if node.op == "logical_and" else either)(first, *rest)
+        if node.args[0].op in ("first", "equals") and first.strength == COMPARISON:
+            return self._test(node.args[0], False)
+        return negate(first)
 
 
 def scalar_operation(node: Node, args: list[Code]) -> Code:
@@ -117,6 +187,12 @@ class Hoisted:
         self.wanted: dict[Node, str] = {}
 
     def __call__(self, node: Node) -> Code:
+        conditions = self.writer.conditions
+        node = conditions.restated(node)
+        # With a prefix, each value may have to be a field of a record.
+        if node.op == "logical_not" and not self.prefix:
+            if not conditions.may_be_tensor(node):
+                return negate(self(node.args[0]))
         if is_inline(node):
             return constant(node)
         if node.op == "tuple":

@@ -10,14 +10,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from optgen.backends.code import Code, fill, function, indented, python_tuple
+from optgen.backends.conditions import negated
 from optgen.backends.graph import GraphWriter
-from optgen.backends.names import Names
+from optgen.backends.names import Names, describe, is_made_up
 from optgen.ir import build
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.nodes import ONE, Kind, Node, Type, make, with_args
+from optgen.ir.nodes import ONE, Kind, Node, Type, make, variables, with_args
 from optgen.ir.rewrites import rewritten
 from optgen.ir.stages import from_kernel
-from optgen.ir.statements import Body, Branch, Let, is_total, live_after_each
+from optgen.ir.statements import Body, Branch, Let, Step, is_total, live_after_each
 from optgen.operations import COMMUTATIVE, OPERATIONS
 
 OUTSIDE = frozenset(["<outside>"])
@@ -60,6 +61,24 @@ def _reads(node: Node) -> list[Node]:
     if node.kind is Kind.HOST or node.op == "var":
         return [node] * (node.kind is Kind.PARAM)
     return [variable for arg in node.args for variable in _reads(arg)]
+
+
+def _without_copies(body: Body, live: frozenset[Node]) -> Body:
+    """Gives a small value straight to the spec's variable, without one in between."""
+    steps: list[Step] = []
+    for step, after in zip(body, live_after_each(body, live), strict=True):
+        last = steps[-1] if steps else None
+        if (
+            isinstance(step, Let)
+            and isinstance(last, Let)
+            and step.value is last.target
+        ):
+            between = is_made_up(last.target.attr[0]) and last.target not in after
+            if between and last.target.kind is step.target.kind is not Kind.PARAM:
+                step = Let(step.target, last.value, last.comments + step.comments)
+                steps.pop()
+        steps.append(step)
+    return tuple(steps)
 
 
 class InPlaceWriter(GraphWriter):
@@ -111,12 +130,21 @@ class InPlaceWriter(GraphWriter):
         return function(name, arguments, returns, self.lines)
 
     def _body(self, body: Body, live: frozenset[Node]) -> None:
+        body = _without_copies(body, live)
         for step, after in zip(body, live_after_each(body, live), strict=True):
             if isinstance(step, Branch):
                 self._branch(step, after)
             elif isinstance(step, Let):
                 self.lines += [f"# {comment}" for comment in step.comments]
+                hint = step.target.attr[0]
+                # A choice has another value in its other arm.
+                if is_made_up(hint) and not hint.startswith(("choice#", "single#")):
+                    self.names.of(step.target, self._described(step.value, hint))
                 self._let(step, after)
+
+    def _described(self, node: Node, otherwise: str) -> str:
+        named = {variable: self.variable(variable) for variable in variables(node)}
+        return describe(node, self.algorithm.host_names | named, otherwise)
 
     def _branch(self, branch: Branch, live: frozenset[Node]) -> None:
         outer, before = self.lines, self.borrowed
@@ -129,10 +157,10 @@ class InPlaceWriter(GraphWriter):
                 merged[name] = merged.get(name, roots) | roots
         self.lines, self.borrowed = outer, merged
         then, otherwise = arms
-        test = self.host(branch.test).text
+        test = branch.test
         if not then:
-            test, then, otherwise = f"not {test}", otherwise, []
-        self.lines += [f"if {test}:", *indented(then)] if then else []
+            test, then, otherwise = negated(test), otherwise, []
+        self.lines += [f"if {self.holds(test).text}:", *indented(then)] if then else []
         self.lines += ["else:", *indented(otherwise)] if otherwise else []
 
     def _bind(self, name: str, text: str, kind: Kind = Kind.PARAM) -> None:
@@ -198,9 +226,8 @@ class InPlaceWriter(GraphWriter):
         if not from_kernel(node):
             return super().operation(node)
         # On a line of its own, as its operand may be overwritten by the next.
-        text, name = self._crossing(node).text, self.names.fresh(
-            node.attr[0] if node.attr else "matrix"
-        )
+        hint = self._described(node, node.attr[0] if node.attr else "matrix")
+        text, name = self._crossing(node).text, self.names.fresh(hint)
         self._bind(name, text, node.kind)
         self.known[node] = Code(name)
         return self.known[node]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from optgen.backends.code import LONGEST_INLINE, Code, constant, fill, use_counts
-from optgen.backends.names import Names, describe
+from optgen.backends.hoisted import HostWriter
+from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.nodes import Kind, Node, Type
 from optgen.ir.stages import SEE_THROUGH, Schedule, Stage
@@ -30,16 +31,16 @@ class Kernel:
     ) -> None:
         self.stage, self.dialect = stage, dialect
         self.names = names = Names(kernel=True, taken=dialect.reserved)
-        hints = algorithm.literal.names | algorithm.flow.names
+        assigned = {*algorithm.literal.names, *algorithm.flow.names}
+        host = HostWriter(algorithm, names)
         variables = list(schedule.operands)
         self.operands = [names.fresh(variable.attr[0]) for variable in variables]
 
         def named(node: Node) -> str:
             if node.kind is Kind.HOST:
-                return names.fresh(describe(node, algorithm.host_names))
-            return names.fresh(
-                node.attr[0] if node.op == "var" else hints.get(node, node.op)
-            )
+                return names.fresh(host.hint(node))
+            otherwise = node.attr[0] if node.op == "var" else node.op
+            return names.fresh(host.hints.get(node, otherwise))
 
         self.switches = {node: named(node) for node in stage.switches}
         self.inputs = {node: named(node) for node in stage.inputs}
@@ -55,12 +56,10 @@ class Kernel:
         for node in stage.nodes:
             code = self._operation(node)
             worth_a_name = (
-                uses[node] > 1 or node in hints or len(code.text) > LONGEST_INLINE
+                uses[node] > 1 or node in assigned or len(code.text) > LONGEST_INLINE
             )
             if worth_a_name and not code.text.isidentifier():
-                name = names.fresh(
-                    hints.get(node, "mask" if node.type is Type.BOOL else "term")
-                )
+                name = named(node)
                 self.statements.append((name, node.type, code.text))
                 code = Code(name)
             self._known[node] = code

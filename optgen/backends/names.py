@@ -6,7 +6,8 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable
 
-from optgen.ir.nodes import ONE, ZERO, Node
+from optgen.ir.algorithm import Algorithm
+from optgen.ir.nodes import ONE, ZERO, Kind, Node, Type, everything, postorder
 from optgen.language.printing import display_name
 from optgen.support import generated_vocabulary
 
@@ -21,11 +22,21 @@ _KERNEL = set(
     modulo floor_divide power divide""".split()
 )
 _WORDS = {
-    "add": "plus", "sub": "minus", "mul": "times", "div": "over", "pow": "to",
-    "logical_and": "and", "logical_or": "or", "lt": "below", "gt": "above",
-    "le": "at_most", "ge": "at_least", "eq": "is", "ne": "is_not", "logical_not": "not",
-    "neg": "minus",
+    "add": "{}_plus_{}", "sub": "{}_minus_{}", "mul": "{}_times_{}", "matmul": "{}_{}",
+    "div": "{}_over_{}", "floor_divide": "{}_over_{}", "remainder": "{}_mod_{}",
+    "pow": "{}_to_{}", "square": "{}_squared", "neg": "minus_{}",
+    "maximum": "max_of_{}_and_{}", "minimum": "min_of_{}_and_{}",
+    "logical_and": "{}_and_{}", "logical_or": "{}_or_{}", "logical_not": "not_{}",
+    "lt": "{}_below_{}", "gt": "{}_above_{}", "le": "{}_at_most_{}",
+    "ge": "{}_at_least_{}", "eq": "{}_is_{}", "ne": "{}_is_not_{}",
+    "is_tensor": "{}_is_tensor", "transpose": "{}_T", "reshape": "{}_reshaped",
+    "whole": "{}_matrix", "total": "total_{}", "number": "{}", "truth": "{}",
+    "spread": "{}", "lift": "{}", "cast": "{}_cast",
 }  # fmt: skip
+_NEGATED = {"logical_or": "neither_{}_nor_{}", "logical_and": "not_both_{}_and_{}"}
+_AGAINST_ZERO = {"ne": "has_{}", "gt": "{}_is_positive"}
+_MADE_UP = re.compile(r"\w+#c?\d+$|(.*\.)?_+(_\d+)?$")
+"""The names that lowering gives, and a spec's `_`."""
 
 
 def _ascii(name: str) -> str:
@@ -56,7 +67,7 @@ class Names:
         self._counts: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
-        base = display_name(hint).split("#")[0].rpartition(".")[2]
+        base = _own_part(hint)
         base = _ascii(base) if self._kernel else base
         base = "".join(c if f"a{c}".isidentifier() else "_" for c in base).strip("_")
         base = base if base.isidentifier() else f"x{base}"
@@ -73,39 +84,86 @@ class Names:
         return self._given[key]
 
 
-def describe(node: Node, named: dict[Node, str]) -> str:
-    """A name for a hoisted value, made of the names in it where that stays short."""
+def is_made_up(name: str) -> bool:
+    return bool(_MADE_UP.match(name))
+
+
+def value_names(algorithm: Algorithm) -> dict[Node, str]:
+    """For each value, the spec's name, or what it is made of, or what it goes into."""
+    pairs = [(slot.init, f"initial_{slot.stored.name}") for slot in algorithm.slots]
+    stored = [method.results for method in algorithm.methods]
+    for flow in (algorithm.flow, algorithm.literal):
+        pairs += [*flow.names.items(), *((n.value, n.name) for n in flow.notes)]
+        stored.append(flow.values)
+        for loop in (node.attr for node in everything(flow.names) if node.op == "loop"):
+            pairs += [(n, o[0].equation.split()[0]) for n, o in loop.origins.items()]
+    pairs += [(value, x.attr[0]) for each in stored for x, value in each.items()]
+    named: dict[Node, str] = {}
+    for node, name in pairs:
+        if node.args and node.op != "number" and not is_made_up(name):
+            named.setdefault(node, _own_part(name))
+    named |= algorithm.host_names
+    names = {}
+    for root, name in named.items():
+        parts = postorder(root.args, lambda n: () if n in named else n.args)
+        for node in (*parts, root):
+            role = "factor" if node.kind <= Kind.SCALAR else "term"
+            role = "test" if node.type is Type.BOOL else role
+            role = node.attr[0] if node.op == "reduce" else role
+            if node not in names:
+                longest = 32 if node.kind <= Kind.SCALAR else 24
+                words = describe(node, named, f"{_own_part(name)}_{role}", longest)
+                names[node] = _own_part(named.get(node, words))
+    return names
+
+
+def describe(
+    node: Node, named: dict[Node, str], otherwise: str = "", longest: int = 32
+) -> str:
+    """A name for a value, made of the names in it where that stays short."""
     if node.op == "neg" and node not in named:
-        return f"minus_{describe(node.args[0], named)}"
+        return f"minus_{describe(node.args[0], named, otherwise)}"
     words = _words(node, named, depth=3)
-    if words is None or len(words) > 32:
-        return "factor" if node.type.value == "number" else "condition"
+    if words is None or len(words) > longest:
+        return otherwise or ("factor" if node.type is Type.NUMBER else "condition")
     return words
 
 
+def _own_part(name: str) -> str:
+    return display_name(name).split("#")[0].rpartition(".")[2]
+
+
 def _words(node: Node, named: dict[Node, str], depth: int) -> str | None:
-    if node in named:
-        return display_name(named[node]).rpartition(".")[2]
+    # A constant or an input keeps its own name, whichever variable happens to equal it.
     if node.op == "const":
-        return (
-            "one"
-            if node is ONE
-            else re.sub(r"\W", "_", f"{node.attr}".removesuffix(".0"))
-        )
-    if node.op == "hyper":
-        return str(node.attr[0])
+        text = f"{node.attr}".removesuffix(".0").replace("-", "minus_")
+        return {ZERO: "zero", ONE: "one"}.get(node) or re.sub(r"\W", "_", text)
+    if node in named and node.op != "hyper":
+        return _own_part(named[node])
+    if node.op in ("hyper", "var"):
+        return _own_part(node.attr[0])
     if not node.args:
         return {"step": "t", "first": f"new_{node.attr}", "mode": node.attr}.get(
             node.op, node.op
         )
-    if node.op in ("number", "truth"):
-        return _words(node.args[0], named, depth)
-    parts = [_words(arg, named, depth - 1) if depth else None for arg in node.args]
-    if None in parts or len(parts) > 2:
-        return None
-    if node.op == "equals":
-        return f"{parts[0]}_is_{node.attr}".lower()
-    if node.op == "ne" and node.args[1] is ZERO:
-        return f"has_{parts[0]}"
-    word = _WORDS.get(node.op, node.op)
-    return f"{word}_{parts[0]}" if len(parts) == 1 else f"{parts[0]}_{word}_{parts[1]}"
+    template = _WORDS.get(node.op, "_".join([node.op, *["{}"] * len(node.args)]))
+    if node.op == "eq" and (node.args[0].op, node.args[1]) == ("step", ONE):
+        return "is_first_step"
+    if node.op in ("equals", "reduce"):
+        end = f"is_{node.attr}".lower() if node.op == "equals" else node.attr[0]
+        template = "{}_" + re.sub(r"\W", "_", end)
+    elif node.args[-1] is ZERO and node.op in ("eq", "ne", "gt"):
+        first = node.args[0]
+        if first.op == "remainder" and node.op != "gt":
+            period = _words(first.args[1], named, depth - 1)
+            return period and f"{'not_' * (node.op == 'ne')}at_{period}"
+        template = _AGAINST_ZERO.get(node.op, template)
+    elif node.op == "result":
+        template = f"{{}}_{node.attr}"
+    elif node.op == "logical_not" and node.args[0] not in named:
+        if node.args[0].op in _NEGATED:  # `not_a_or_b` could be read in two ways.
+            node, template = node.args[0], _NEGATED[node.args[0].op]
+    depth -= template != "{}"
+    args = node.args[: template.count("{}")]
+    parts = [_words(arg, named, depth) if depth >= 0 else None for arg in args]
+    return None if None in parts or len(parts) > 2 else template.format(*parts)

@@ -1,7 +1,7 @@
 """Lowers SymPy statements to IR statements. This is where SymPy ends."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from sympy import Expr
@@ -58,14 +58,18 @@ class Lowering(ExpressionLowering):
     def _at(self, statement: Statement) -> None:
         self.position, self.equation = statement.position, statement_text(statement)
 
+    def assign(self, name: str, value: Node, *comments: str) -> None:
+        super().assign(name, value, *comments)
+        # A value as the user gave it shares its name with the number made of it.
+        if value.op in ("item", "where") and self.host_names.get(value) == name:
+            with suppress(SpecError):
+                if value.type is Type.RAW:
+                    self.host_names.setdefault(build.number(value), name)
+
     def _equation(self, equation: Equation) -> None:
         name, text = equation.target, self.equation
         self.assign(name, self.value(equation.value), text)
         value = self.env[name]
-        if value.op in ("hyper", "item") and not any(
-            n.op == "tuple" for n in postorder([value])
-        ):
-            self.host_names.setdefault(make("number", value), name)
         for_asserts = value.kind is Kind.HOST and any(
             node.op in ("option", "is_tensor") for node in postorder([value])
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from optgen.backends.checks import shown_values, when_checked
+from optgen.backends.checks import field, must_agree, shown_values, when_checked
 from optgen.backends.code import in_f_string
 from optgen.backends.plain.numbers import Numbers, infix
 from optgen.backends.plain.traits import KEYWORDS, Traits
@@ -70,39 +70,33 @@ def agreement(traits: Traits) -> Agreement | None:
 
 
 def _failure(numbers: Numbers, test: Node) -> str:
-    if test.op == "logical_or" and test.args[0].op == "logical_not":
-        # `not a or b` fails as `a and not b`.
-        unmet = build.elementwise("logical_not", test.args[1])
-        return infix("logical_and", numbers(test.args[0].args[0]), numbers(unmet)).text
+    if sides := must_agree(test):
+        a, b = (numbers.boolean(side).within(5) for side in sides)
+        return f"{a} != {b}"
     return numbers(build.elementwise("logical_not", test)).text
 
 
 def _message(numbers: Numbers, requirement: Requirement) -> list[str]:
     """The lines that the message needs, and then its code."""
-    setup = []
+    setup: list[str] = []
 
-    def field(node: Node, suffix: str = "") -> str:
+    def shown(node: Node, suffix: str = "") -> str:
         text = numbers(node).text
         text = f"tuple({text})" if node.op == "shape" else text
-        # Before Python 3.12, an f-string's fields can hold only some expressions.
-        if any(c in text for c in '"\\#{}:!'):
-            name = numbers.names.fresh("shown")
-            setup.append(f"    {name} = {text}")
-            text = name
-        return f"{{{text}{suffix}}}"
+        return field(text, numbers.names, setup, suffix)
 
     if requirement.message:
         parts = requirement.message
         if not shown_values(requirement):
             return [repr("".join(map(str, parts)))]
-        pieces = [in_f_string(p) if isinstance(p, str) else field(p) for p in parts]
+        pieces = [in_f_string(p) if isinstance(p, str) else shown(p) for p in parts]
         return [*setup, f'f"{"".join(pieces)}"']
     got = []
     for node in postorder([requirement.test]):
         if node.op == "hyper":
             name = node.attr[0]
             is_local = numbers(node).text == name
-            got.append(f"{{{name}=}}" if is_local else f"{name}={field(node, '!r')}")
+            got.append(f"{{{name}=}}" if is_local else f"{name}={shown(node, '!r')}")
     if leaves(requirement.test) & SHAPE_FACTS:
         got.append("shape {tuple(param.shape)}")
     # The constructor's own test says it best, as it has the arguments' names.

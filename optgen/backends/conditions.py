@@ -1,0 +1,93 @@
+"""What is known of a hoisted condition: if it is a Python bool, and how the spec says it."""
+
+import contextlib
+import functools
+
+from optgen.errors import SpecError
+from optgen.ir import build
+from optgen.ir.algorithm import Algorithm, is_flag, leaves
+from optgen.ir.guards import Guards, atoms
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, postorder, with_args
+from optgen.operations import COMPARISONS, LOGIC
+
+
+def negated(test: Node) -> Node:
+    return build.elementwise("logical_not", test)
+
+
+class Conditions:
+    """With `reads_switches`, a test that kernels are specialised on is a Python bool."""
+
+    def __init__(self, algorithm: Algorithm, reads_switches: bool = True) -> None:
+        self.algorithm, self.reads_switches = algorithm, reads_switches
+        self._tensors: dict[Node, bool] = {}
+        # Its own, so that a search cannot use up the spec's limit on conditions.
+        self._guards = Guards()
+        tests = [n.args[0] for n in algorithm.nodes if n.op == "where"]
+        self._tests = [
+            test
+            for test in dict.fromkeys([*algorithm.host_names, *tests])
+            if test.kind is Kind.HOST and test.type is Type.BOOL
+        ]
+        asserted = postorder(each.test for each in algorithm.requirements)
+        asserted += [negated(node) for node in asserted if node.type is Type.BOOL]
+        self._restated = {node: node for node in postorder([*self._tests, *asserted])}
+
+    def is_read(self, node: Node) -> bool:
+        """Whether this is a switch, even where its hyperparameter is a tensor."""
+        of_number = node.op == "truth" and not is_flag(node.args[0])
+        if not (node.op in COMPARISONS or of_number) or "hyper" not in leaves(node):
+            return False
+        own = atoms(self.algorithm.guards.of(node))
+        return self.reads_switches and all(map(self.algorithm.is_switch, own))
+
+    def may_be_tensor(self, root: Node) -> bool:
+        found = self._tensors
+        for node in postorder([root], lambda n: () if n in found else n.args):
+            if node.op in ("hyper", "step", "grad_factor"):
+                found[node] = not is_flag(node)
+            elif node.op in ("equals", "is_tensor", "size") or self.is_read(node):
+                found[node] = False
+            elif node not in found:
+                found[node] = any(found[arg] for arg in node.args)
+        return found[root]
+
+    def restated(self, node: Node) -> Node:
+        """A guard as the spec's own tests, joined by `and` or by `or`, where it can be."""
+        if node.type is not Type.BOOL or node.op not in (*LOGIC, "where"):
+            return node
+        if node not in self._restated:
+            result = node
+            with contextlib.suppress(SpecError):
+                for test in [*self._tests, node]:  # Orders the atoms as the spec does.
+                    guard = self._guards.of(test)
+                if tests := self._factors(guard):
+                    result = _joined("logical_and", tests)
+                elif tests := self._factors(self._guards.negate(guard)):
+                    result = _joined("logical_or", list(map(negated, tests)))
+                else:
+                    result = with_args(node, map(self.restated, node.args))
+            self._restated[node] = self._restated.setdefault(result, result)
+        return self._restated[node]
+
+    def _factors(self, guard: Node) -> list[Node]:
+        """Tests that all hold exactly where `guard` does, if there are such."""
+        guards, own = self._guards, atoms(guard)
+        # Several tensors in one test could hide that the switches alone rule it out.
+        whole = [test for test in self._tests if not self.may_be_tensor(test)]
+        tests = [t for t in [*whole, *own] if set(atoms(guards.of(t))) <= set(own)]
+        tests.sort(key=lambda test: -len(atoms(guards.of(test))))
+        implied = [
+            test
+            for test in dict.fromkeys([*tests, *map(negated, tests)])
+            if guards.both(guard, guards.of(negated(test))) is FALSE
+        ]
+        for test in implied[::-1]:
+            rest = [other for other in implied if other is not test]
+            if guards.of(_joined("logical_and", rest)) is guard:
+                implied = rest
+        return implied if guards.of(_joined("logical_and", implied)) is guard else []
+
+
+def _joined(op: str, tests: list[Node]) -> Node:
+    return functools.reduce(functools.partial(build.elementwise, op), tests or [TRUE])
