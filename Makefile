@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
+C_FILES = $(wildcard optgen/templates/c/*.[ch])
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
 .PHONY: generate test test-all test-versions fuzz mutants sanitize resolve lint format bench bench-all
@@ -36,6 +37,7 @@ test-all: $(VENV)/.tests
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/black --check --quiet .
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy
 
 # The installed torch may be a CPU build, which asks for less than the registry's does.
@@ -50,7 +52,8 @@ resolve-%: $(VENV)/.tests
 
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix-only --quiet --extend-exclude generated .
-	$(BIN)/black --quiet --exclude '/(\.|build|generated|specs)' .
+	$(BIN)/black --quiet --exclude '/(\.|build|generated|specs|optgen/frozen)' .
+	$(BIN)/clang-format -i $(C_FILES)
 
 fuzz: $(VENV)/.tests
 	OPTGEN_FUZZ_EXAMPLES=2000 OPTGEN_FUZZ_COMPILED=100 $(PYTEST) \

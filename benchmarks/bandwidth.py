@@ -13,7 +13,7 @@ from benchmarks.rivals import report
 from optgen.measuring.contest import machine, ready
 from optgen.measuring.models import MODELS
 from optgen.measuring.timing import alternate, parameters
-from optgen.runtime.c_build import compiler_command, load_library
+from optgen.optim._runtime.native_c.building import compiler_command, load_library
 
 _LOOP = """
 void move(long n, float **x, float zero) {{
@@ -51,8 +51,8 @@ def traffic(optimizer: Any, p: torch.Tensor) -> tuple[int, int]:
         for slot, info in enumerate(rule.like_param, 2)
         if info.key in optimizer.state[p]
     }
-    written = {output.where for output in rule.stages[0].outputs} & present
-    return len(present.intersection(rule.stages[0].reads) - written), len(written)
+    written = {output.operand for output in rule.stages.each[0].outputs} & present
+    return len(present.intersection(rule.stages.each[0].reads) - written), len(written)
 
 
 def main() -> None:

@@ -1,26 +1,36 @@
 """`optgen generate`: what an output folder should hold for some spec files."""
 
+import ast
 import functools
 import os
+import posixpath
 import shlex
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from optgen import support
+from optgen import runtime_index
+from optgen.backends.module import KERNELS, PARTS, TRACES
 from optgen.backends.templates import exported, render
 from optgen.compiler import (
     IMPLEMENTATIONS,
     PLAIN_IMPLEMENTATIONS,
     module_source,
+    package_sources,
     plain_source,
 )
 from optgen.errors import OptgenError
-from optgen.output.folder import Files, stamps_in
+from optgen.output.folder import Files, read_text, stamps_in
+from optgen.output.linking import RUNTIME
 from optgen.output.stamps import fingerprint, stamped
 from optgen.targets import CATALOGUE, PACKAGE_NAMES, SpecFile
 
-_RUNTIME = "_runtime"
+_PART_DOCS = {
+    KERNELS: "Each optimizer's stages, in torch's operations, C and Triton.",
+    TRACES: "Each optimizer's dry runs: on values, for `inspect`, and on shapes.",
+}
+_FOLDERS = (RUNTIME, *_PART_DOCS)
 
 
 @dataclass(frozen=True)
@@ -35,12 +45,16 @@ class Options:
     def offered(self) -> Collection[str]:
         return PLAIN_IMPLEMENTATIONS if self.plain else IMPLEMENTATIONS
 
-    def source(self, file: SpecFile) -> str:
+    def sources(self, file: SpecFile) -> dict[str, str]:
+        """By their paths in the folder; first the module that users import."""
         only = self.offered if self.only is None else self.only
         if self.plain:
-            return plain_source(file.specs, only)
-        runtime = None if self.single_file else f".{_RUNTIME}"
-        return module_source(file.specs, file.module, runtime, only)
+            return {f"{file.module}.py": plain_source(file.specs, only)}
+        if self.single_file:
+            return {
+                f"{file.module}.py": module_source(file.specs, file.module, None, only)
+            }
+        return package_sources(file.specs, file.module, only)
 
     @functools.cached_property
     def notice(self) -> str:
@@ -86,7 +100,7 @@ def _formatted(source: str) -> str:
 @functools.cache
 def _support_version() -> str:
     return fingerprint(
-        repr([fingerprint(text) for text in support.runtime_files().values()])
+        repr([fingerprint(text) for text in runtime_index.runtime_modules().values()])
     )
 
 
@@ -109,9 +123,46 @@ def _check_names(owners: dict[str, tuple[str, ...]]) -> None:
 
 def package_files(spec_files: list[SpecFile], options: Options) -> Files:
     """Every file that this call is answerable for. Other modules in the folder stay."""
-    files: dict[str, str | None] = {}
-    classes: dict[str, tuple[str, ...]] = {}
     version = "" if options.single_file or options.plain else _support_version()
+    _check_modules(spec_files, options.out)
+    files: dict[str, str] = {}
+    for file in spec_files:
+        files |= _spec_file_output(file, options, version)
+    present = stamps_in(options.out)
+    kept = {
+        name: stamp
+        for name, stamp in present.items()
+        if stamp.classes and name not in files and "/" not in name
+    }
+    outdated = [
+        name for name, stamp in kept.items() if stamp.support not in ("", version)
+    ]
+    if version and outdated:
+        raise OptgenError(
+            f"{', '.join(outdated)} in {options.out} would be left on the support code of "
+            "another version of optgen; name their specs in this call too, or delete them"
+        )
+    classes = {f"{f.module}.py": tuple(s.name for s in f.specs) for f in spec_files}
+    classes |= {name: stamp.classes for name, stamp in kept.items()}
+    _check_names(classes)
+
+    on_runtime = [name for name, stamp in kept.items() if stamp.support]
+    staying = {posixpath.join(part, name) for name in on_runtime for part in PARTS}
+    staying &= set(present)
+    if version:
+        old_sources = {name: read_text(options.out / name) or "" for name in staying}
+        files |= _support_files(files | old_sources, options)
+    elif on_runtime:
+        staying |= {name for name, stamp in present.items() if not stamp.classes}
+    init = _package_init(classes, has_runtime=bool(version or on_runtime))
+    files["__init__.py"] = _stamped_common(init, "the specs of this package", options)
+    ours = (
+        name for name in present if name.rpartition("/")[0].split("/")[0] in _FOLDERS
+    )
+    return dict.fromkeys(name for name in ours if name not in staying) | files
+
+
+def _check_modules(spec_files: list[SpecFile], out: Path) -> None:
     sources: dict[str, Path] = {}
     for file in spec_files:
         name = f"{file.module}.py"
@@ -119,61 +170,50 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
             raise OptgenError(
                 f"{sources[name]} and {file.path} would both become {name}; rename one"
             )
-        if (options.out / name).resolve() == file.path.resolve():
+        if (out / name).resolve() == file.path.resolve():
             raise OptgenError(
-                f"{options.out / name} would overwrite its own spec; choose another --out"
+                f"{out / name} would overwrite its own spec; choose another --out"
             )
-        classes[name] = tuple(spec.name for spec in file.specs)
-        target = (
-            classes[name][0]
-            if file.path.resolve().parent == CATALOGUE
-            else options.relative(file.path)
-        )
-        origin = f"the spec {', '.join(classes[name])}"
-        files[name] = stamped(
-            _formatted(options.source(file)),
-            origin,
-            options.command(target),
-            options.notice,
-            classes[name],
-            version,
-        )
 
-    present = stamps_in(options.out)
-    kept = {
-        name: stamp
-        for name, stamp in present.items()
-        if stamp.classes and name not in files
-    }
-    if version and (
-        old := [
-            name for name, stamp in kept.items() if stamp.support not in ("", version)
-        ]
-    ):
-        raise OptgenError(
-            f"{', '.join(old)} in {options.out} would be left on the support code of another "
-            "version of optgen; name their specs in this call too, or delete them"
-        )
-    classes |= {name: stamp.classes for name, stamp in kept.items()}
-    _check_names(classes)
 
-    command = options.command("TARGET")
-    has_runtime = bool(version) or any(stamp.support for stamp in kept.values())
-    if version or not has_runtime:
-        files |= dict.fromkeys(
-            name for name in present if name.startswith(f"{_RUNTIME}/")
-        )
-    for name, text in support.runtime_files().items() if version else ():
-        files[f"{_RUNTIME}/{name}"] = stamped(
-            text, "its support code", command, options.notice
-        )
-    files["__init__.py"] = stamped(
-        _package_init(classes, has_runtime),
-        "the specs of this package",
-        command,
-        options.notice,
+def _spec_file_output(file: SpecFile, options: Options, version: str) -> dict[str, str]:
+    classes = tuple(spec.name for spec in file.specs)
+    in_catalogue = file.path.resolve().parent == CATALOGUE
+    command = options.command(
+        classes[0] if in_catalogue else options.relative(file.path)
     )
-    return files
+    origin = f"the spec {', '.join(classes)}"
+    return {
+        name: stamped(
+            _formatted(text), origin, command, options.notice, classes, version
+        )
+        for name, text in options.sources(file).items()
+    }
+
+
+def _stamped_common(text: str, origin: str, options: Options) -> str:
+    return stamped(text, origin, options.command("TARGET"), options.notice)
+
+
+def _support_files(sources: dict[str, str], options: Options) -> dict[str, str]:
+    """The part of the runtime that these files import, and the folders' `__init__`s."""
+    imported = {"combined"}
+    for name, text in sources.items():
+        module = name.removesuffix(".py").replace("/", ".")
+        with suppress(SyntaxError):  # A user's edit has broken it, whatever it needs.
+            homes = runtime_index.relative_imports(module, ast.parse(text))
+            imported.update(home.removeprefix(f"{RUNTIME}.") for home in homes)
+    texts = {
+        f"{RUNTIME}/{name.replace('.', '/')}.py": runtime_index.runtime_modules()[name]
+        for name in runtime_index.needed_modules(imported)
+    }
+    texts |= {
+        f"{part}/__init__.py": f'"""{doc}"""\n' for part, doc in _PART_DOCS.items()
+    }
+    return {
+        name: _stamped_common(text, "its support code", options)
+        for name, text in texts.items()
+    }
 
 
 def _package_init(classes: dict[str, tuple[str, ...]], has_runtime: bool) -> str:

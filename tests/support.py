@@ -35,7 +35,7 @@ def optimizer_class(name):
 
 def fresh_class(spec):
     """The class again, with none of its kernels built yet."""
-    return run_source(module_source([spec], "fresh", "optgen.runtime"), spec.name)
+    return run_source(module_source([spec], "fresh"), spec.name)
 
 
 @functools.cache

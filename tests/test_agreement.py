@@ -79,7 +79,7 @@ def test_fused_traces_whole(name):
             shapes=[(6, 6), (9, 9)],
             steps=2,
         )
-    assert 1 <= len(graphs) <= 2 * len(optimizer_class(name).rule.stages)
+    assert 1 <= len(graphs) <= 2 * len(optimizer_class(name).rule.stages.each)
 
 
 @pytest.mark.inductor
@@ -111,7 +111,7 @@ def test_fused_agrees_when_inductor_compiles_it(name, device):
     ],
 )
 def test_a_planted_wrong_sign_is_caught(implementation, right, wrong, dtype):
-    source = module_source([SPECS["AdamW"]], "adamw", "optgen.runtime")
+    source = module_source([SPECS["AdamW"]], "adamw")
     assert right in source
     planted = run_source(source.replace(right, wrong, 1), "AdamW")
     found = disagreement(SPECS["AdamW"], planted, {}, EVERY, dtype)

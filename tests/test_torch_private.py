@@ -8,7 +8,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from optgen.runtime import torch_private as private
+from optgen.optim._runtime.core import torch_private as private
+from optgen.optim._runtime.fused import torch_private as compiler
+from optgen.optim._runtime.sharded.torch_private import local_shard
 from tests.support import ROOT
 
 
@@ -50,7 +52,7 @@ def test_local_shard_and_the_marks_of_flattening(tmp_path):
     )
     try:
         part = torch.ones(3)
-        assert private.local_shard(
+        assert local_shard(
             DTensor.from_local(part, init_device_mesh("cpu", (1,)))
         ).is_set_to(part)
     finally:
@@ -70,20 +72,20 @@ def test_mark_length_dynamic():
     double = torch.compile(
         lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph
     )
-    private.mark_length_dynamic(first := torch.zeros(5))
+    compiler.mark_length_dynamic(first := torch.zeros(5))
     double(first), double(torch.zeros(9))
     assert len(graphs) == 1
 
 
 def test_inductor_cpp_obstacle():
-    assert private.inductor_cpp_obstacle() is None
+    assert compiler.inductor_cpp_obstacle() is None
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
-        assert "C++ compiler" in private.inductor_cpp_obstacle()
+        assert "C++ compiler" in compiler.inductor_cpp_obstacle()
 
 
 def test_inductor_compile():
     graph = torch.fx.symbolic_trace(lambda x: (x.view(-1),))
-    assert private.inductor_compile(graph, [torch.ones(1, 2)], {})(torch.ones(1, 2))[
+    assert compiler.inductor_compile(graph, [torch.ones(1, 2)], {})(torch.ones(1, 2))[
         0
     ].tolist() == [1, 1]
 
@@ -95,7 +97,7 @@ def test_only_a_store_from_an_overwritten_input_gets_a_clone():
             target.copy_(value)
 
     graph = make_fx(stores)(*(torch.zeros(2) for _ in range(4))).graph
-    private._copy_overwritten_sources(graph)
+    compiler._copy_overwritten_sources(graph)
     copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     cloned = [node.args[1].target is torch.ops.aten.clone.default for node in copies]
     assert cloned == [False, True, False, False]

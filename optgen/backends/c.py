@@ -1,15 +1,16 @@
-"""The C back end: for each stage, a function of one element.
+"""The C back end: for each stage, the loop over a run of elements.
 
-Its `values` are the operands, then the outputs that are not stores, then the inputs.
-The runtime puts the loop, and the loads and stores for each format, around it.
+What only the runtime knows, it gives as macros: `SWITCH_n`, and each operand's
+`FORMAT_n` and `ROUNDING_n`. A stage's places are the operands, then its results, then
+its inputs.
 """
 
 from optgen.backends.code import Code
 from optgen.backends.kernel import Dialect, Kernel
 from optgen.backends.templates import render
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.nodes import Node, Type
-from optgen.ir.stages import Schedule, Stage
+from optgen.ir.nodes import TRUE, Node, Type
+from optgen.ir.stages import Output, Schedule, Stage
 
 
 def _literal(node: Node) -> Code:
@@ -20,7 +21,7 @@ _C = Dialect(
     lambda row: row.c,
     "{0} ? {1} : {2}",
     literal=_literal,
-    reserved=("values", "word"),
+    reserved=("at", "load", "store", "word", "int32_t"),
 )
 
 
@@ -28,30 +29,40 @@ def c_source(algorithm: Algorithm, schedule: Schedule) -> str:
     return "\n".join(_stage(algorithm, schedule, stage) for stage in schedule.stages)
 
 
+def _format(output: Output) -> str:
+    if output.action == "store":
+        return f"FORMAT_{output.where}, ROUNDING_{output.where}"
+    return f"{'BFLOAT16' if output.keeps_bfloat16 else 'REAL'}, NEAREST"
+
+
 def _stage(algorithm: Algorithm, schedule: Schedule, stage: Stage) -> str:
-    kernel = Kernel(algorithm, schedule, stage, _C)
-    first_output = len(kernel.operands)
-    places = [
-        output.where if output.action == "store" else place
-        for place, output in enumerate(stage.outputs, first_output)
-    ]
-    first_input = first_output + sum(
-        output.action != "store" for output in stage.outputs
-    )
+    kernel, name = Kernel(algorithm, schedule, stage, _C), schedule.stages.index(stage)
+    first_result = len(kernel.operands)
+    first_input = first_result + sum(x.action != "store" for x in stage.outputs)
+    entries = {f"stage_{name}": "REAL"}
+    if stage.inputs and any(
+        x.keeps_bfloat16 for s in schedule.stages for x in s.outputs
+    ):
+        entries[f"stage_{name}_bfloat16"] = "BFLOAT16"
+    outputs = zip(stage.outputs, kernel.results, strict=True)
     return render(
-        "stage.c.jinja",
-        index=schedule.stages.index(stage),
-        count=first_input + len(kernel.inputs),
-        switches={
-            name: schedule.switches.index(node)
-            for node, name in kernel.switches.items()
-        },
+        "c/stage.c.jinja",
+        entries=entries,
+        switches={x: schedule.switches.index(n) for n, x in kernel.switches.items()},
         scalars=list(kernel.scalars.values()),
-        loads=[(i, kernel.operands[i]) for i in stage.reads]
-        + list(enumerate(kernel.inputs.values(), first_input)),
+        operands=[(index, kernel.operands[index]) for index in stage.reads],
+        inputs=list(enumerate(kernel.inputs.values(), first_input)),
         statements=[
-            ("int" if kind is Type.BOOL else "real", name, text)
-            for name, kind, text in kernel.statements
+            ("int" if kind is Type.BOOL else "real", target, text)
+            for target, kind, text in kernel.statements
         ],
-        stores=list(zip(places, kernel.results, strict=True)),
+        stores=[
+            (
+                output.where if output.action == "store" else place,
+                "" if output.wanted is TRUE else kernel.switches[output.wanted],
+                _format(output),
+                value,
+            )
+            for place, (output, value) in enumerate(outputs, first_result)
+        ],
     )

@@ -24,6 +24,10 @@ from optgen.operations import OPERATIONS
 _ON_STACK = {"whole": "of", "lift": "lift", "reshape": "reshape", "eye": "eye"}
 
 
+def uses_stack(lines: Iterable[str]) -> bool:
+    return any("stack." in line for line in lines if not line.lstrip().startswith("#"))
+
+
 def _is_costly(node: Node) -> bool:
     """Such work is skipped where it is not needed. Work on scalars is always done."""
     return any(n.kind >= Kind.SHAPED for n in (node, *node.args))

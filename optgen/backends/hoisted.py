@@ -11,8 +11,6 @@ from optgen.backends.code import (
     constant,
     either,
     fill,
-    function,
-    indented,
     negate,
     python_tuple,
     use_counts,
@@ -202,26 +200,3 @@ class Hoisted:
     def lines(self) -> list[str]:
         self.writer.values(self.wanted, named=True)
         return self.writer.lines
-
-    def record(
-        self, class_name: str, function_name: str, extras: dict[str, list[Node] | Node]
-    ) -> str:
-        """A named tuple of all that was asked for, and the function that fills it."""
-        fields = {}
-        for name, value in extras.items():
-            parts = [
-                self(node).text.removeprefix(self.prefix)
-                for node in (value if isinstance(value, list) else [value])
-            ]
-            fields[name] = python_tuple(parts) if isinstance(value, list) else parts[0]
-        fields = {name: name for name in self.wanted.values()} | fields
-        declaration = [
-            f"class {class_name}(NamedTuple):",
-            *indented(f"{name}: Value" for name in fields),
-        ]
-        body = [*self.lines(), f"return {class_name}({', '.join(fields.values())})"]
-        return (
-            "\n".join(declaration)
-            + "\n"
-            + function(function_name, HOST_ARGUMENTS, class_name, body)
-        )

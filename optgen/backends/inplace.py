@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from optgen.backends.code import Code, fill, function, indented, python_tuple
 from optgen.backends.conditions import negated
-from optgen.backends.graph import GraphWriter
+from optgen.backends.graph import GraphWriter, uses_stack
 from optgen.backends.names import Names, describe, is_made_up
 from optgen.ir import build
 from optgen.ir.algorithm import Algorithm
@@ -111,11 +111,15 @@ class InPlaceWriter(GraphWriter):
 
     def function(self, name: str, scalars_class: str) -> str:
         algorithm = self.algorithm
+        self.name_targets(algorithm.body)
         self._body(
             algorithm.body, frozenset([self.tensors[0], *self.tensors[2:], *self.small])
         )
+        self.stacked = algorithm.needs_stack or uses_stack(self.lines)
         tensor, stack = ("Tensors", "Stack") if self.lists else ("Tensor", "Alone")
-        arguments = [f"s: {scalars_class}", f"stack: {stack}"]
+        arguments = [f"s: {scalars_class}"]
+        if self.stacked:
+            arguments.append(f"stack: {stack}")
         arguments += [f"{self.variable(node)}: {tensor}" for node in self.tensors]
         arguments += [f"{self.variable(node)}: Value" for node in self.small]
         if algorithm.totals and not algorithm.flow.totals:
@@ -128,6 +132,14 @@ class InPlaceWriter(GraphWriter):
             else "tuple[Value, ...]" if self.small else "None"
         )
         return function(name, arguments, returns, self.lines)
+
+    def name_targets(self, body: Body) -> None:
+        """In the statements' order, as later code meets them in sets, which have none."""
+        for step in body:
+            if isinstance(step, Let):
+                self.variable(step.target)
+            elif isinstance(step, Branch):
+                self.name_targets(step.then + step.otherwise)
 
     def _body(self, body: Body, live: frozenset[Node]) -> None:
         body = _without_copies(body, live)

@@ -7,20 +7,9 @@ from optgen.backends.code import python_literal
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.nodes import everything, postorder
-from optgen.language.declarations import TORCH_KEYWORDS, State
+from optgen.language.declarations import State
 from optgen.language.program import REQUIRED, Hyperparameter
-
-_COMMON = {
-    "maximize": "bool = False",
-    "foreach": "bool | None = None",
-    "capturable": "bool = False",
-    "differentiable": "bool = False",
-    "fused": "bool | None = None",
-    "implementation": "str | None = None",
-    "state_dtype": "StateDtype = None",
-    "rounding": 'str = "nearest"',
-    "rounding_seed": "int | None = None",
-}
+from optgen.runtime.core.keywords import KEYWORDS, TORCH_KEYWORDS
 
 
 def nullable(algorithm: Algorithm) -> tuple[str, ...]:
@@ -64,15 +53,18 @@ def _declaration(hyper: Hyperparameter, optional: tuple[str, ...]) -> str:
 class Constructor:
     self_name: str
     arguments: list[str]
-    keywords: list[str]
-    """The common keywords."""
+    keywords: dict[str, str]
+    """The common keywords, with their descriptions."""
 
 
 def constructor(algorithm: Algorithm) -> Constructor:
     program, optional = algorithm.program, nullable(algorithm)
-    common = _COMMON | ({"process_group": "Any = None"} if algorithm.totals else {})
+    common = {
+        n: x for n, x in KEYWORDS.items() if algorithm.totals or n != "process_group"
+    }
     declared = {h.name: _declaration(h, optional) for h in program.hyperparameters}
-    declared |= {name: f"{name}: {rest}" for name, rest in common.items()} | {"*": "*"}
+    declared |= {n: f"{n}: {x.annotation} = {x.default!r}" for n, x in common.items()}
+    declared["*"] = "*"
     tail = program.conventions.keywords.split()
     order = [h.name for h in program.hyperparameters if h.name not in tail] + tail
     order += [name for name in ("*", *common) if name not in order]
@@ -85,7 +77,7 @@ def constructor(algorithm: Algorithm) -> Constructor:
     return Constructor(
         self_name,
         [self_name, "params: Params", *(declared[name] for name in order)],
-        list(common),
+        {name: keyword.description for name, keyword in common.items()},
     )
 
 
@@ -108,7 +100,7 @@ class Functional:
 
 def functional(algorithm: Algorithm, stores_step: bool) -> Functional:
     hypers, optional = algorithm.program.hyperparameters, nullable(algorithm)
-    names = Names(taken=["params", *_COMMON, *(hyper.name for hyper in hypers)])
+    names = Names(taken=["params", *KEYWORDS, *(hyper.name for hyper in hypers)])
     grads, states = names.fresh("grads"), {}
     for slot in algorithm.slots:
         declared = slot.stored.declared

@@ -1,198 +1,196 @@
 """Puts the back ends' code for one optimizer together."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from optgen import limits
-from optgen.backends import describing, interface
+from optgen.backends import hooks, interface
+from optgen.backends.c import c_source
 from optgen.backends.checks import check_functions
-from optgen.backends.code import python_literal
+from optgen.backends.code import python_literal, python_tuple
 from optgen.backends.docstrings import class_docstring
-from optgen.backends.fused import glue_function, stage_function, stage_record
-from optgen.backends.hoisted import Hoisted
 from optgen.backends.inplace import InPlaceWriter
-from optgen.backends.names import Names
-from optgen.backends.native import native_sources
+from optgen.backends.scalars import Scalars
 from optgen.backends.shapes import shape_functions
+from optgen.backends.stages import glue_function, stage_function, stage_record
 from optgen.backends.templates import render
+from optgen.backends.triton import triton_source
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
-from optgen.ir.nodes import Kind, Node
+from optgen.ir.nodes import Kind
 from optgen.ir.stages import schedule
+from optgen.kernel_text import string_constant
 from optgen.language.program import REQUIRED
 
-
-class _Parts:
-    """What the back ends of one optimizer share, and the definitions that they add."""
-
-    def __init__(self, algorithm: Algorithm, stem: str) -> None:
-        self.algorithm, self.prefix = algorithm, f"_{stem}"
-        self.scalars_class = f"_{stem.title().replace('_', '')}Scalars"
-        self.schedule = schedule(algorithm)
-        self.host = Hoisted(algorithm, Names(), "s.")
-        self.definitions: list[str] = []
-
-    def in_place(self, name: str) -> str:
-        writer = InPlaceWriter(self.algorithm, self.host, lists=name == "foreach")
-        self.definitions.append(
-            writer.function(f"{self.prefix}_{name}", self.scalars_class)
-        )
-        return f"InPlace({name!r}, {self.prefix}_{name})"
-
-    def text(self, language: str, source: str) -> str:
-        name = f"{self.prefix}_{language}".upper()
-        self.definitions.append(f'{name} = """\n{source}"""')
-        return f"{language}={name}"
+MAIN, KERNELS, TRACES = PARTS = "", "_kernels", "_traces"
+"""An optimizer's code comes in these parts. In a package, the last two are folders."""
 
 
-def _native(parts: _Parts) -> str:
-    sources = native_sources(parts.algorithm, parts.schedule).items()
-    return f"Native({', '.join(parts.text(*source) for source in sources)})"
-
-
-BACK_ENDS: dict[str, Callable[[_Parts], str]] = {
-    "single": lambda parts: parts.in_place("single"),
-    "foreach": lambda parts: parts.in_place("foreach"),
-    "fused": lambda parts: "Fused()",
-    "native": _native,
-}
-"""Each adds its definitions, and returns the runtime object that runs them."""
-
-
-def reach(algorithm: Algorithm) -> str:
-    if algorithm.has_matrices:
-        return "matrix"
-    return (
-        "axis"
-        if algorithm.shaped
-        else "tensor" if "reduce" in algorithm.ops else "element"
-    )
-
-
-def _traits(algorithm: Algorithm) -> dict[str, Any]:
-    """The fields of the runtime's `Rule` that differ from their defaults."""
-    conventions, ops = algorithm.program.conventions, algorithm.ops
-    own_shapes = any(slot.variable.kind is Kind.SHAPED for slot in algorithm.slots)
-    ranks = [len(n.args[1].args) for n in algorithm.nodes if n.op == "reshape"]
-    ranks += [len(slot.sizes.args) for slot in algorithm.slots if slot.sizes]
-    by_shape = algorithm.shaped or not ops.isdisjoint(["shape", "numel"])
-    traits = {
-        "nullable": (interface.nullable(algorithm), ()),
-        "group_keys": (interface.group_keys(algorithm), ()),
-        "group_constants": (dict(conventions.group_constants), {}),
-        "step": (conventions.step or ("tensor" if "step" in ops else None), "tensor"),
-        "eager_state": (conventions.eager_state, False),
-        "sparse": (conventions.sparse, None),
-        "complex": (
-            conventions.complex and not own_shapes and not algorithm.has_matrices,
-            True,
-        ),
-        "reach": (reach(algorithm), "element"),
-        "facts": ("shape" if by_shape else "ndim" if "ndim" in ops else None, None),
-        "rank": (max([2, *ranks]) if algorithm.shaped else 0, 0),
-        "decomposes": (algorithm.decomposes, False),
-        "totals": (algorithm.totals, ()),
-    }
-    return {
-        name: value for name, (value, default) in traits.items() if value != default
-    }
-
-
-def optimizer_source(
+def optimizer_parts(
     algorithm: Algorithm, stem: str, class_name: str, only: Collection[str]
-) -> str:
+) -> dict[str, str]:
     """One optimizer's definitions, with no imports. `stem` names its functional form."""
     with limits.deep_recursion():
-        return _source(algorithm, stem, class_name, only)
+        return _Optimizer(algorithm, stem).parts(class_name, only)
 
 
-def _source(
-    algorithm: Algorithm, stem: str, class_name: str, only: Collection[str]
-) -> str:
-    parts, program = _Parts(algorithm, stem), algorithm.program
-    prefix, plan = parts.prefix, parts.schedule
-    implementations = [
-        back_end(parts) for name, back_end in BACK_ENDS.items() if name in only
-    ]
-    stages = {
-        f"{prefix}_stage_{index}": stage for index, stage in enumerate(plan.stages)
+class _Optimizer:
+    def __init__(self, algorithm: Algorithm, stem: str) -> None:
+        self.algorithm, self.stem, self.prefix = algorithm, stem, f"_{stem}"
+        self.scalars_class = f"_{stem.title().replace('_', '')}Scalars"
+        self.schedule, self.scalars = schedule(algorithm), Scalars(algorithm)
+        self.definitions: dict[str, list[str]] = {part: [] for part in PARTS}
+
+    def _define(self, part: str, name: str, source: str) -> str:
+        self.definitions[part].append(source)
+        return name
+
+    def parts(self, class_name: str, only: Collection[str]) -> dict[str, str]:
+        algorithm, program = self.algorithm, self.algorithm.program
+        stages = self._stages()
+        implementations = [getattr(self, name)() for name in BACK_ENDS if name in only]
+        extras: dict[str, Any] = {"switches": self.schedule.switches}
+        if program.conventions.sparse:
+            extras["rows_suffice"] = condition(algorithm.rows_suffice)
+        scalars = self.scalars.source(self.scalars_class, extras)
+        defaults = {
+            hyper.name: ... if hyper.default is REQUIRED else hyper.default
+            for hyper in program.hyperparameters
+        }
+        rule = {
+            "name": repr(program.name),
+            "defaults": python_literal(defaults),
+            "states": python_tuple(self._states()),
+            "scalars": self.scalars_class,
+            **dict(self._hooks()),
+            "implementations": python_tuple(implementations),
+            "stages": stages,
+            "formats": "LowMemoryFormats()",
+            "placement": "placement_of",
+            **_rule_traits(algorithm),
+        }
+        methods = {}
+        for method in algorithm.methods:
+            name = f"{self.prefix}_method_{method.method.name}"
+            source = hooks.method_function(algorithm, method, name)
+            methods[self._define(MAIN, name, source)] = method
+        constructor = interface.constructor(algorithm)
+        main = render(
+            "full/optimizer.py.jinja",
+            name=program.name,
+            class_name=class_name,
+            stem=self.stem,
+            doc=class_docstring(algorithm, constructor.keywords),
+            hyperparameters=list(defaults),
+            constructor=constructor,
+            methods=methods,
+            functional=interface.functional(algorithm, rule.get("step") != "None"),
+            definitions=[scalars, *self.definitions[MAIN]],
+            rule_name=f"{self.prefix}_rule".upper(),
+            rule=rule,
+        )
+        apart = {part: "\n\n".join(self.definitions[part]) for part in PARTS}
+        return apart | {MAIN: main}
+
+    def single(self) -> str:
+        return self._in_place("single")
+
+    def foreach(self) -> str:
+        return self._in_place("foreach")
+
+    def fused(self) -> str:
+        return "Fused()"
+
+    def native(self) -> str:
+        name, c, triton = (
+            f"{self.prefix}_{x}".upper() for x in ("native", "c", "triton")
+        )
+        for constant, source, header in (
+            (c, c_source, "C_HEADER"),
+            (triton, triton_source, "TRITON_HEADER"),
+        ):
+            text = source(self.algorithm, self.schedule)
+            self._define(KERNELS, constant, string_constant(constant, text, header))
+        return self._define(KERNELS, name, f"{name} = Native({c}, C_DRIVER, {triton})")
+
+    def _in_place(self, implementation: str) -> str:
+        name = f"{self.prefix}_{implementation}"
+        writer = InPlaceWriter(
+            self.algorithm, self.scalars, implementation == "foreach"
+        )
+        self._define(MAIN, name, writer.function(name, self.scalars_class))
+        runner = "StackedInPlace" if writer.stacked else "InPlace"
+        return f"{runner}({implementation!r}, {name})"
+
+    def _stages(self) -> str:
+        algorithm, plan, records = self.algorithm, self.schedule, []
+        for index, stage in enumerate(plan.stages):
+            name = f"{self.prefix}_stage_{index}"
+            self._define(KERNELS, name, stage_function(algorithm, plan, stage, name))
+            records.append(stage_record(plan, stage, name))
+        glue, name = f"{self.prefix}_glue", f"{self.prefix}_stages".upper()
+        self._define(KERNELS, glue, glue_function(algorithm, plan, self.scalars, glue))
+        runner = "StackedStages" if algorithm.needs_stack else "Stages"
+        source = f"{name} = {runner}({python_tuple(records)}, {glue})"
+        return self._define(KERNELS, name, source)
+
+    def _states(self) -> Iterator[str]:
+        for index, slot in enumerate(self.algorithm.slots):
+            start = None
+            if slot.init.op != "const":
+                start = f"{self.prefix}_start_{index}"
+                source = hooks.start_function(self.algorithm, slot, start)
+                self._define(MAIN, start, source)
+            yield hooks.state_record(self.algorithm, slot, start)
+
+    def _hooks(self) -> Iterator[tuple[str, str]]:
+        """The fields of the runtime's `Rule` that are functions, with their names."""
+        for when, name, check in check_functions(self.algorithm, self.prefix):
+            yield f"check_{when}", self._define(MAIN, name, check)
+        for field, write, part in (
+            ("layout", hooks.layout_function, MAIN),
+            ("shared_inputs", hooks.shared_inputs_function, MAIN),
+            ("trace", hooks.trace_function, TRACES),
+            ("check_shapes", shape_functions, TRACES),
+        ):
+            name = f"{self.prefix}_{field}"
+            if source := write(self.algorithm, name):
+                yield field, self._define(part, name, source)
+
+
+BACK_ENDS = ("single", "foreach", "fused", "native")
+"""Methods of `_Optimizer`. Each adds its definitions, and returns what runs them."""
+
+
+def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
+    """The code for the other fields of the `Rule`, where they differ from the defaults."""
+    conventions, ops = algorithm.program.conventions, algorithm.ops
+    own_shapes = any(slot.variable.kind is Kind.SHAPED for slot in algorithm.slots)
+    takes_complex = conventions.complex and not (own_shapes or algorithm.has_matrices)
+    ranks = [len(n.args[1].args) for n in algorithm.nodes if n.op == "reshape"]
+    ranks += [len(slot.sizes.args) for slot in algorithm.slots if slot.sizes]
+    reads_sizes = algorithm.shaped or not ops.isdisjoint(["shape", "numel"])
+    step = conventions.step or ("tensor" if "step" in ops else None)
+    literals = {
+        "nullable": interface.nullable(algorithm),
+        "group_keys": interface.group_keys(algorithm),
+        "group_constants": dict(conventions.group_constants),
+        "eager_state": conventions.eager_state,
+        "rank": algorithm.shaped and max([2, *ranks]),
+        "decomposes": algorithm.decomposes,
     }
-    glue = glue_function(
-        algorithm,
-        plan,
-        parts.host,
-        f"{prefix}_staged",
-        parts.scalars_class,
-        f"{prefix.upper()}_STAGES",
-    )
-    extras: dict[str, list[Node] | Node] = {"switches": list(plan.switches)}
-    if program.conventions.sparse:
-        extras["rows_suffice"] = condition(algorithm.rows_suffice)
-    starts = {
-        slot: f"{prefix}_start_{i}"
-        for i, slot in enumerate(algorithm.slots)
-        if slot.init.op != "const"
-    }
-    checks = list(check_functions(algorithm, prefix))
-    if shapes := shape_functions(algorithm, f"{prefix}_check_shapes"):
-        checks.append(("shapes", f"{prefix}_check_shapes", shapes))
-    shared_inputs = describing.shared_inputs_function(
-        algorithm, f"{prefix}_shared_inputs"
-    )
-    methods = {
-        f"{prefix}_method_{index}": method
-        for index, method in enumerate(algorithm.methods)
-    }
-    traits = _traits(algorithm)
-    return render(
-        "optimizer.py.jinja",
-        name=program.name,
-        class_name=class_name,
-        stem=stem,
-        prefix=prefix,
-        scalars=parts.host.record(parts.scalars_class, f"{prefix}_scalars", extras),
-        definitions=parts.definitions,
-        stage_functions=[
-            stage_function(algorithm, plan, stage, name)
-            for name, stage in stages.items()
-        ],
-        stage_records=[
-            stage_record(plan, stage, name) for name, stage in stages.items()
-        ],
-        glue=glue,
-        descriptions=[
-            describing.layout_function(algorithm, f"{prefix}_layout"),
-            *(
-                describing.start_function(algorithm, slot, name)
-                for slot, name in starts.items()
-            ),
-            *(source for _, _, source in checks),
-            *(
-                describing.method_function(algorithm, method, name)
-                for name, method in methods.items()
-            ),
-            *filter(None, [shared_inputs]),
-            describing.trace_function(algorithm, f"{prefix}_trace"),
-        ],
-        defaults=python_literal(
-            {
-                h.name: ... if h.default is REQUIRED else h.default
-                for h in program.hyperparameters
-            }
+    totals = [f"Total({op!r}, {over!r})" for op, over in algorithm.totals]
+    codes = {
+        "step": {"tensor": None, "int": "StepCount.INT", None: "None"}[step],
+        "sparse": conventions.sparse and f"Sparse.{conventions.sparse.upper()}",
+        "sparse_adapter": conventions.sparse and "with_touched_rows",
+        "complex": None if takes_complex else "False",
+        "reach": algorithm.reach != "element" and f"Reach.{algorithm.reach.upper()}",
+        "shape_use": (
+            "ShapeUse.SIZES" if reads_sizes else "ndim" in ops and "ShapeUse.NDIM"
         ),
-        states=[
-            describing.state_record(algorithm, slot, starts.get(slot))
-            for slot in algorithm.slots
-        ],
-        implementations=implementations,
-        checks={when: name for when, name, _ in checks},
-        has_shared_inputs=shared_inputs is not None,
-        traits=traits,
-        doc=class_docstring(algorithm),
-        hyperparameters=[hyper.name for hyper in program.hyperparameters],
-        constructor=interface.constructor(algorithm),
-        methods=methods,
-        functional=interface.functional(
-            algorithm, traits.get("step", "tensor") is not None
-        ),
-    )
+        "totals": totals and python_tuple(totals),
+    }
+    return {field: python_literal(x) for field, x in literals.items() if x} | {
+        field: str(code) for field, code in codes.items() if code
+    }

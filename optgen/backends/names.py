@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.nodes import ONE, ZERO, Kind, Node, Type, everything, postorder
 from optgen.language.printing import display_name
-from optgen.support import generated_vocabulary
+from optgen.runtime_index import generated_vocabulary
 
 _PYTHON = {"l", "I", "O", *keyword.kwlist, *keyword.softkwlist, *dir(builtins)}
 _RUNTIME = "s at group stack run zero switches rows_suffice count index".split()

@@ -1,32 +1,20 @@
-"""The Triton back end: a kernel for each stage, and the text that all kernels share."""
+"""The Triton back end: a kernel for each stage."""
 
-import functools
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from optgen.backends.code import Code
 from optgen.backends.kernel import Dialect, Kernel
 from optgen.backends.templates import render
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.stages import Schedule, Stage
+from optgen.kernel_text import TEMPLATES
 
-_FOLDER = Path(__file__).parent.parent / "templates" / "triton"
-_SHARED = ("preamble", "arithmetic", "tiles", "formats", "arguments")
-_DOCSTRING_OR_IMPORT = r'(?m)\A"""[^"]*"""|^from \.\w+ import (\([^)]*\)|.*)'
 _TRITON = Dialect(
     lambda row: row.triton,
     "{1} if {0} else {2}",
     literal=lambda node: Code(f"real({node.attr!r})"),
 )
-
-
-@functools.cache
-def shared_triton() -> str:
-    """The files as one text, which goes before an optimizer's own."""
-    files = ((_FOLDER / f"{name}.py").read_text(encoding="utf-8") for name in _SHARED)
-    text = "".join(re.sub(_DOCSTRING_OR_IMPORT, "", file) for file in files)
-    return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n\n"
 
 
 def triton_source(algorithm: Algorithm, schedule: Schedule) -> str:
@@ -48,7 +36,7 @@ def _stage(algorithm: Algorithm, schedule: Schedule, stage: Stage) -> str:
     aligned = [f"at{j}[0] | at{j}[1]" for j in slots]
     aligned += [*(f"from{j}" for j in inputs), *(f"to{j}" for j in rows)]
     # No variable of the spec may take a name that the kernel or Triton's interpreter uses.
-    template = (_FOLDER / "stage.py.jinja").read_text(encoding="utf-8")
+    template = (TEMPLATES / "triton" / "stage.py.jinja").read_text(encoding="utf-8")
     around = " ".join([template, *arguments, *aligned, "interpreter_semantic"])
     dialect = replace(_TRITON, reserved=tuple(re.findall(r"\w+", around)))
     return render(

@@ -7,7 +7,7 @@ import torch
 
 from optgen.checking.cases import SHAPES, Settings, Shape, described
 from optgen.checking.configurations import accepted_shapes
-from optgen.runtime.rule import Unsteppable
+from optgen.optim._runtime.core.terms import Unsteppable
 
 _CASES = {
     "ordinary input": (1, 1, 1),

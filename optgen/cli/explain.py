@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     # It loads torch, which the other commands start faster without.
-    from optgen.explaining import as_latex, as_markdown, as_text
+    from optgen.explaining.text import as_latex, as_markdown, as_text
 
     algorithms = [
         analyse(spec) for file in resolve(options.targets) for spec in file.specs

@@ -108,7 +108,7 @@ def _pinned(
     program: Program, settings: dict[str, Any], foreign: bool
 ) -> dict[str, Any]:
     """Those of `settings` that the equations see. The others go to the constructor only."""
-    from optgen.runtime.options import check_number
+    from optgen.optim._runtime.core.options import check_number
 
     defaults = {h.name: h.default for h in program.hyperparameters} | {
         "maximize": False

@@ -140,6 +140,20 @@ class Algorithm:
         return own_shapes or not self.ops.isdisjoint(MATRIX_OPERATIONS)
 
     @property
+    def reach(self) -> str:
+        """How far an element's new value depends on others; see the runtime's `Reach`."""
+        if self.has_matrices:
+            return "matrix"
+        if self.shaped:
+            return "axis"
+        return "tensor" if "reduce" in self.ops else "element"
+
+    @property
+    def needs_stack(self) -> bool:
+        """Whether a step has values other than elements and hoisted scalars."""
+        return bool(self.small_slots or self.totals) or self.reach != "element"
+
+    @property
     def decomposes(self) -> bool:
         return not self.ops.isdisjoint(DECOMPOSITIONS)
 

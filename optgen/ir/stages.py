@@ -28,6 +28,11 @@ class Output:
     wanted: Node
     """A condition on switches."""
 
+    @property
+    def keeps_bfloat16(self) -> bool:
+        """A kernel writes bfloat16 itself, where the glue would only cast to it."""
+        return self.action == "keep" and self.where == "bfloat16"
+
 
 @dataclass(frozen=True)
 class Stage:

@@ -7,11 +7,6 @@ from typing import Any
 from optgen.errors import SpecError
 from optgen.language.source import Source
 
-TORCH_KEYWORDS = ("maximize", "foreach", "capturable", "differentiable", "fused")
-OWN_KEYWORDS = (
-    "implementation", "state_dtype", "rounding", "rounding_seed", "process_group",
-)  # fmt: skip
-
 
 def _require(value: Any, what: str, allowed: tuple[Any, ...]) -> None:
     if value not in allowed:

@@ -9,14 +9,15 @@ import sympy
 from sympy import Expr
 
 from optgen.errors import SpecError, suggestion
-from optgen.language.declarations import OWN_KEYWORDS, TORCH_KEYWORDS, Shared, State
+from optgen.language.declarations import Shared, State
 from optgen.language.expressions import literal
 from optgen.language.program import REQUIRED, Hyperparameter, Stored
 from optgen.language.read_statements import StatementReader
 from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
+from optgen.runtime.core.keywords import KEYWORDS
 
-RESERVED = ("params", "param_names", *TORCH_KEYWORDS, *OWN_KEYWORDS)
+RESERVED = ("params", "param_names", *KEYWORDS)
 
 
 def plain_constant(value: Any) -> Any:

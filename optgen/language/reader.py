@@ -9,7 +9,7 @@ import sympy
 
 from optgen import limits
 from optgen.errors import SpecError, suggestion
-from optgen.language.declarations import TORCH_KEYWORDS, Definition, Patch, Shared
+from optgen.language.declarations import Definition, Patch, Shared
 from optgen.language.descriptions import (
     docstring,
     read_docstring,
@@ -37,6 +37,7 @@ from optgen.language.read_signature import Signature, plain_constant
 from optgen.language.read_statements import StatementReader
 from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
+from optgen.runtime.core.keywords import TORCH_KEYWORDS
 
 
 def read_spec(definition: Definition | Program) -> Program:

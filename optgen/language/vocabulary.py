@@ -8,6 +8,7 @@ from sympy import Expr
 import optgen
 from optgen.errors import SpecError
 from optgen.language.expressions import call, literal, python_value
+from optgen.runtime.core.keywords import TORCH_KEYWORDS
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
@@ -91,8 +92,7 @@ def is_tensor(hyperparameter: Any) -> Expr:
 
 def option(name: Any) -> Expr:
     """Whether the user turned this common keyword on. For asserts."""
-    common = ("foreach", "fused", "maximize", "capturable", "differentiable")
-    return call("option", _choice(name, "the option", common))
+    return call("option", _choice(name, "the option", tuple(TORCH_KEYWORDS)))
 
 
 def reshape(x: Any, shape: Any) -> Expr:

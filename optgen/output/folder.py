@@ -20,7 +20,7 @@ def claimed(folder: Path, read_only: bool = False) -> Iterator[None]:
         yield
 
 
-def _read(path: Path) -> str | None:
+def read_text(path: Path) -> str | None:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace")
     except (FileNotFoundError, NotADirectoryError):
@@ -31,8 +31,10 @@ def _read(path: Path) -> str | None:
 
 def stamps_in(folder: Path) -> dict[str, Stamp]:
     """The files under `folder` that optgen wrote."""
-    paths = [*sorted(folder.glob("*.py")), *sorted(folder.glob("_runtime/*.py"))]
-    found = ((path, read_stamp(_read(path) or "")) for path in paths if path.is_file())
+    paths = [*sorted(folder.glob("*.py")), *sorted(folder.glob("_[!_]*/**/*.py"))]
+    found = (
+        (path, read_stamp(read_text(path) or "")) for path in paths if path.is_file()
+    )
     return {
         path.relative_to(folder).as_posix(): stamp for path, stamp in found if stamp
     }
@@ -54,7 +56,7 @@ def stale(folder: Path, files: Files) -> list[str]:
     names = [
         name
         for name, text in files.items()
-        if not _is_current(_read(folder / name), text)
+        if not _is_current(read_text(folder / name), text)
     ]
     return [*names, WORK] if os.path.isdir(folder / WORK) else names
 
@@ -74,7 +76,7 @@ def write(folder: Path, files: Files, force: bool = False) -> list[str]:
     if folder.exists() and not folder.is_dir():
         raise OptgenError(f"{folder} is a file, not a folder")
     names = stale(folder, files)
-    objections = [(name, _objection(_read(folder / name))) for name in names]
+    objections = [(name, _objection(read_text(folder / name))) for name in names]
     if not force and (
         lines := [f"{folder / name}: {why}" for name, why in objections if why]
     ):

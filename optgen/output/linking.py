@@ -1,4 +1,4 @@
-"""Makes a module of optimizers' definitions: with imports, or with the runtime inside."""
+"""Makes modules of optimizers' definitions: with imports, or with the runtime inside."""
 
 import builtins
 import io
@@ -6,8 +6,11 @@ import sys
 import tokenize
 from collections.abc import Collection, Mapping
 
-from optgen import support
+from optgen import runtime_index
 from optgen.backends.templates import docstring, exported
+
+RUNTIME = "_runtime"
+"""The runtime's folder in a package."""
 
 
 def class_placeholder(index: int) -> str:
@@ -15,33 +18,63 @@ def class_placeholder(index: int) -> str:
     return f"_optgen_class_{index}_"
 
 
-def link(
-    code: str, classes: list[str], functions: list[str], runtime: str | None
+def link_module(
+    parts: Mapping[str, str],
+    classes: list[str],
+    functions: list[str],
+    runtime: str | None,
 ) -> str:
-    """`runtime` is the package to import the runtime from; None puts it inside."""
-    used = support.global_names(code)
+    """All the parts in one module, the main one last. `runtime` is the package to
+    import the runtime from; None puts it inside."""
+    code = "\n\n".join(reversed(list(parts.values())))
+    used = runtime_index.global_names(code)
     if runtime is None:
-        definitions = support.needed_definitions(used)
+        definitions = runtime_index.needed_definitions(used)
         code = "\n\n\n".join([*(definition.text for definition in definitions), code])
         used = used.union(*(definition.uses for definition in definitions))
-    sources = {
-        n: m
-        for n, m in support.outside_imports().items()
-        if n.partition(".")[0] in used
-    }
-    if runtime is not None:
-        sources |= {
-            name: f"{runtime}.{module}"
-            for name, module in support.homes().items()
-            if name in used
-        }
-    exports = f"__all__ = {exported(classes + functions)!r}"
-    return _module(f"{exports}\n\n{code}", classes, used, sources)
+    code = f"{_exports(classes, functions)}\n\n{code}"
+    return _module(code, classes, used, _sources(used, runtime))
+
+
+def link_package(
+    parts: Mapping[str, str], classes: list[str], functions: list[str], module: str
+) -> dict[str, str]:
+    """By their paths in a package: the main part as `module`, and each of the others as
+    a module of that name in its own folder."""
+    files, apart = {}, dict[str, str]()
+    for folder, code in parts.items():
+        if folder:
+            used = runtime_index.global_names(code)
+            summary = f"The {folder.strip('_')} of {', '.join(classes)}."
+            imports = _imports(_sources(used, f"..{RUNTIME}"), ())
+            files[f"{folder}/{module}.py"] = "\n\n".join(
+                [docstring(summary), imports, code]
+            )
+            apart |= dict.fromkeys(
+                runtime_index.defined_names(code), f".{folder}.{module}"
+            )
+    used = runtime_index.global_names(parts[""])
+    sources = _sources(used, f".{RUNTIME}")
+    sources |= {name: home for name, home in apart.items() if name in used}
+    code = f"{_exports(classes, functions)}\n\n{parts['']}"
+    return {f"{module}.py": _module(code, classes, used, sources)} | files
+
+
+def _exports(classes: list[str], functions: list[str]) -> str:
+    return f"__all__ = {exported(classes + functions)!r}"
+
+
+def _sources(used: frozenset[str], runtime: str | None) -> dict[str, str]:
+    """The module to import each of these names from."""
+    outside = runtime_index.outside_imports().items()
+    sources = {name: x for name, x in outside if name.partition(".")[0] in used}
+    inside = runtime_index.homes().items() if runtime else ()
+    return sources | {name: f"{runtime}.{x}" for name, x in inside if name in used}
 
 
 def link_plain(code: str, classes: list[str], imports: Mapping[str, str]) -> str:
     """A module that needs no runtime. It gets those of `imports` that it uses."""
-    used = support.global_names(code)
+    used = runtime_index.global_names(code)
     sources = {name: module for name, module in imports.items() if name in used}
     return _module(code, classes, used, sources)
 

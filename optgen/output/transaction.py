@@ -42,6 +42,7 @@ def commit(folder: Path, files: Files) -> None:
                 ) from None
             raise
         shutil.rmtree(folder / WORK, ignore_errors=True)
+        _remove_empty(_vacated(folder, files))
 
 
 def roll_back(folder: Path) -> None:
@@ -65,6 +66,14 @@ def roll_back(folder: Path) -> None:
 def _missing(folder: Path) -> list[Path]:
     """The folders that `folder.mkdir(parents=True)` would make, innermost first."""
     return [path for path in (folder, *folder.parents) if not os.path.exists(path)]
+
+
+def _vacated(folder: Path, files: Files) -> list[Path]:
+    """The subfolders that a deleted file may have left empty, innermost first."""
+    deleted = (Path(name) for name, text in files.items() if text is None)
+    parents = {parent for path in deleted for parent in path.parents if parent.parts}
+    caches = {parent / "__pycache__" for parent in parents}
+    return [folder / path for path in sorted(parents | caches, reverse=True)]
 
 
 def _remove_empty(folders: list[Path]) -> None:

@@ -1,4 +1,7 @@
-"""One optimizer that runs a different algorithm for each parameter group."""
+"""One optimizer that runs a different algorithm for each parameter group.
+
+Pickles name this module, so it keeps its place.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .rule import Group
+from .core.terms import Group
 
 _OWNER = "algorithm"
 

@@ -26,7 +26,7 @@ def checked(name, code, implementation="single", dtypes=DTYPES):
     entrant = Entrant(row, {"implementation": implementation}, dtypes)
 
     def build(program):
-        source = module_source([program], "trial", "optgen.runtime", [implementation])
+        source = module_source([program], "trial", only=[implementation])
         return run_source(source, program.name)
 
     for dtype in dtypes:

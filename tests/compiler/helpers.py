@@ -1,5 +1,6 @@
 """Specs from text, and the ways to run one."""
 
+import importlib
 import textwrap
 
 import torch
@@ -78,3 +79,8 @@ def first_step(cls):
 
 def optgen(*words):
     return main([str(word) for word in words])
+
+
+def imported(out):
+    importlib.invalidate_caches()
+    return importlib.import_module(out.name)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from optgen.compiler import module_source
 from optgen.errors import OptgenError
-from optgen.runtime import compiled
+from optgen.optim._runtime.fused import compiled
 from tests.compiler.helpers import assert_agrees, load
 from tests.compiler.random_specs import mutated, random_settings, random_spec
 
@@ -69,7 +69,7 @@ def test_fused_agrees_with_the_reference_when_inductor_compiles_it(tmp_path, ind
 @given(RANDOMS.map(lambda random: mutated(random_spec(random), random)))
 def test_a_mutated_spec_compiles_or_is_refused_with_a_position(tmp_path, text):
     try:
-        source = module_source([load(tmp_path, text)], "trial", "optgen.runtime")
+        source = module_source([load(tmp_path, text)], "trial")
     except OptgenError as error:
         assert "defines no optimizer" in str(error) or error.position, error
     else:

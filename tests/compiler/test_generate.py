@@ -2,29 +2,26 @@
 
 import ast
 import codecs
-import importlib
 import itertools
 import os
 import shlex
-import sys
 
 import black
 import pytest
 import torch
 
-from optgen import __version__, support
+from optgen import __version__, runtime_index
 from optgen.compiler import module_source
 from optgen.targets import resolve
 from tests.compiler.helpers import (
     PLAIN,
     PLAIN_FIRST_STEP,
     first_step,
+    imported,
     load,
     optgen,
     spec_file,
 )
-
-_packages = itertools.count()
 
 
 def contents(folder):
@@ -36,20 +33,8 @@ def contents(folder):
 
 
 @pytest.fixture
-def out(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    return tmp_path / f"generated_{next(_packages)}"
-
-
-@pytest.fixture
 def plain(tmp_path):
     return spec_file(tmp_path, PLAIN, "plain.py")
-
-
-def imported(out):
-    importlib.invalidate_caches()
-    return importlib.import_module(out.name)
 
 
 def test_check_names_what_is_stale_and_writes_nothing(plain, out, capsys):
@@ -86,10 +71,10 @@ def test_an_edit_needs_force_but_another_layout_is_no_edit(plain, out, capsys):
 
 def test_a_new_comment_in_the_support_code_reaches_the_package(plain, out, monkeypatch):
     optgen("generate", plain, "--out", out)
-    files = support.runtime_files()
-    monkeypatch.setitem(files, "rule.py", files["rule.py"] + "# A new remark.\n")
+    files = runtime_index.runtime_modules()
+    monkeypatch.setitem(files, "core.rule", files["core.rule"] + "# A new remark.\n")
     assert optgen("generate", plain, "--out", out) == 0
-    assert "# A new remark." in (out / "_runtime" / "rule.py").read_text()
+    assert "# A new remark." in (out / "_runtime" / "core" / "rule.py").read_text()
 
 
 def test_even_force_does_not_overwrite_the_spec_itself(plain, capsys):

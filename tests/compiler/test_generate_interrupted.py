@@ -73,7 +73,7 @@ class Update:
         self.before, after = home / "before" / "out", home / "after" / "out"
         assert optgen("generate", self.specs[0], "--out", self.before) == 0
         runtime = self.before / "_runtime"
-        shutil.copy(runtime / "rule.py", runtime / "obsolete.py")
+        shutil.copy(runtime / "optimizer.py", runtime / "obsolete.py")
         (self.before / "notes.txt").write_text("mine")
         self.specs[0].write_text(self.specs[0].read_text().replace("0.75", "0.5"))
         shutil.copytree(self.before, after)

@@ -46,7 +46,7 @@ def unpickled(text):
 
 
 def source(program):
-    return compiler.module_source([program], "trial", "optgen.runtime")
+    return compiler.module_source([program], "trial")
 
 
 def assert_survives(spec):
@@ -248,7 +248,7 @@ def test_another_process_needs_no_file_helper_or_closure(tmp_path):
     """
     cls = load(tmp_path, text).build()
     data = pickle.dumps(cls([torch.zeros(1)], implementation="single"))
-    assert b"optgen.runtime" not in data and b"sympy" not in data
+    assert b"_runtime" not in data and b"sympy" not in data
     (tmp_path / "trial.py").unlink()
     output = subprocess.check_output([sys.executable, "-c", OPEN], input=data)
     assert float(output) == pytest.approx(PLAIN_FIRST_STEP)

@@ -86,4 +86,4 @@ def test_an_arm_is_checked_at_the_step_that_takes_it(implementation, tmp_path):
 
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor", "CAME"])
 def test_a_spec_whose_shapes_always_fit_carries_no_check(name):
-    assert "check_shapes" not in module_source([SPECS[name]], "trial", "optgen.runtime")
+    assert "check_shapes" not in module_source([SPECS[name]], "trial")

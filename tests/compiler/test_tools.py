@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from optgen.costs import costs
+from optgen.explaining.costs import costs
 from optgen.language.latex import block_latex
 from optgen.specs import cautious
 from tests.compiler.helpers import (

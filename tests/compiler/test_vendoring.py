@@ -118,10 +118,11 @@ def unseen(tmp_path_factory):
 
 def test_the_bytes_do_not_depend_on_the_hash_seed(unseen, tmp_path):
     script = (
-        "import sys; from optgen.compiler import module_source; from optgen.targets import resolve\n"
-        "print(module_source([s for f in resolve(sys.argv[1:]) for s in f.specs], 'x', None))"
+        "import sys; from optgen.compiler import *; from optgen.targets import resolve\n"
+        "specs = [s for f in resolve(sys.argv[1:]) for s in f.specs]\n"
+        "print(module_source(specs, 'x', None), plain_source(specs[-3:]))"
     )
-    targets = [unseen, ROOT / "specs" / "adafactor.py", ROOT / "specs" / "muon.py"]
+    targets = [unseen, "adafactor", "muon", "galore"]
     first, second = (
         python("-c", script, *targets, cwd=tmp_path, PYTHONHASHSEED=seed)
         for seed in "12"

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from optgen.runtime import choosing, fused
+from optgen.optim._runtime.core import choosing
+from optgen.optim._runtime.fused import implementation as fused
 from tests.dropin.cases import assert_unchanged, fresh, snapshot
 from tests.support import make, params_of, take_steps
 
@@ -52,7 +53,7 @@ def test_contradictions_are_refused(implementation, keywords, error, message):
 def no_compiler(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(fused.Fused, "obstacle", lambda *_: "no-such-compiler")
-    monkeypatch.setattr(choosing, "_told", set())
+    monkeypatch.setattr(choosing, "_reported_obstacles", set())
 
 
 @pytest.mark.parametrize("implementation", ["native", "fused"])

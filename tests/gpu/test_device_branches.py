@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from optgen.checking.agreement import disagreement
-from optgen.runtime import torch_kernels
+from optgen.optim._runtime.fused import implementation as fused
+from optgen.optim._runtime.stages import torch_kernels
 from tests.gpu.support import busy_settings, sampled
 from tests.support import SPECS, algorithm, optimizer_class
 
@@ -15,7 +16,8 @@ SHAPES = [(4, 6)] * 4 + [(7,), (3, 2, 2), (5,), (), (9, 4), (2, 3)]
 def _not_on_the_cpu(monkeypatch):
     never = property(lambda self: False, lambda self, value: None)
     monkeypatch.setattr(torch.Tensor, "is_cpu", never, raising=False)
-    monkeypatch.setattr(torch_kernels._Calls, "cpu", never, raising=False)
+    for module in (torch_kernels, fused):
+        monkeypatch.setattr(module, "on_cpu", lambda device: False)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import torch
 from optgen import State, amax, mean, optimizer
 from optgen.backends.triton import shared_triton
 from optgen.operations import OPERATIONS
-from optgen.runtime import triton_kernels
-from optgen.runtime.triton_programs import Program, triton_kernel
+from optgen.optim._runtime.native_triton import kernels as triton_kernels
+from optgen.optim._runtime.native_triton.programs import Program, triton_kernel
 from tests.gpu.support import Extremes, assert_same, busy_settings, sampled
 from tests.support import WIDE, algorithm, make, random_tensors, take_steps
 

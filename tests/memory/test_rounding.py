@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 
-from optgen.runtime.noise import counter_start, random_bits
+from optgen.optim._runtime.low_memory.noise import counter_start, random_bits
 from tests.support import (
     IMPLEMENTATIONS,
     SPECS,

@@ -8,7 +8,7 @@ import torch
 
 from optgen import State, optimizer
 from optgen.measuring.memory import peak_bytes, state_bytes
-from optgen.runtime.quantization import dequantize, quantize
+from optgen.optim._runtime.low_memory.quantization import dequantize, quantize
 from tests.support import (
     IMPLEMENTATIONS,
     SPECS,

@@ -11,8 +11,13 @@ import warnings
 import pytest
 import torch
 
-from optgen.runtime import c_build, choosing
-from optgen.runtime.c_build import BuildError, compiler_command, load_library
+from optgen.optim._runtime.core import choosing
+from optgen.optim._runtime.native_c import building
+from optgen.optim._runtime.native_c.building import (
+    BuildError,
+    compiler_command,
+    load_library,
+)
 from tests.support import SPECS, fresh_class, make, random_tensors, take_steps
 
 SOURCE = "int answer(void) { return 42; }"
@@ -40,7 +45,7 @@ def script(path, text):
 def test_the_cache_is_private_and_spares_the_second_build(cache, monkeypatch):
     assert answer() == 42
     assert stat.S_IMODE(cache.stat().st_mode) == 0o700
-    monkeypatch.setattr(c_build, "_compile", None)
+    monkeypatch.setattr(building, "_compile", None)
     assert answer() == 42
 
 
@@ -51,7 +56,7 @@ def test_the_key_holds_source_compiler_flags_and_cpu(cache, monkeypatch, tmp_pat
     answer()
     monkeypatch.setenv("CC", script(tmp_path / "cc", 'exec cc "$@"'))
     answer()
-    monkeypatch.setattr(c_build, "cpu_identity", lambda: "another CPU")
+    monkeypatch.setattr(building, "cpu_identity", lambda: "another CPU")
     answer()
     assert len(list(cache.iterdir())) == 5
 
@@ -101,7 +106,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(cache):
 
 
 def test_many_processes_can_start_at_once(cache):
-    code = f"import runpy; m = runpy.run_path({c_build.__file__!r}); print(m['load_library'](m['compiler_command'](), {SOURCE!r}).answer())"
+    code = f"import runpy; m = runpy.run_path({building.__file__!r}); print(m['load_library'](m['compiler_command'](), {SOURCE!r}).answer())"
     runs = [
         subprocess.Popen(
             [sys.executable, "-c", code], stdout=subprocess.PIPE, text=True
@@ -117,7 +122,7 @@ def test_without_a_compiler_the_default_says_so_once_and_the_name_raises(
     compiler, monkeypatch
 ):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(choosing, "_told", set())
+    monkeypatch.setattr(choosing, "_reported_obstacles", set())
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         for _ in range(2):

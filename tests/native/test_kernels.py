@@ -11,7 +11,8 @@ import torch
 
 from optgen import optimizer
 from optgen.checking.agreement import disagreement
-from optgen.runtime import c_kernels
+from optgen.optim._runtime.native_c import kernels as c_kernels
+from optgen.optim._runtime.native_c.threads import ThreadPool
 from tests.support import (
     SPECS,
     WIDE,
@@ -35,7 +36,7 @@ def test_it_is_the_default_on_the_cpu():
 
 
 def test_it_runs_in_torchs_pool_without_the_gil():
-    assert c_kernels._Pool.entry()
+    assert ThreadPool.entry()
     library = c_kernels.load_library(
         c_kernels.compiler_command(), "int probe(void) { return 0; }"
     )
@@ -205,7 +206,7 @@ def test_gcc_vectorises_the_stage_that_stores(name, monkeypatch):
     )
     getattr(each, "train", bool)()
     take_steps(each, range(1))
-    command, source = next(args for args in sources if "entry_0" in args[1])
+    command, source = next(args for args in sources if "stage_0" in args[1])
     loop = source[: source.rindex("INDEPENDENT for")].count("\n") + 1
     arguments = [
         "gcc",
@@ -236,7 +237,7 @@ def test_a_tensor_of_more_than_two_billion_elements():
     assert [float(x) for x in torch.aminmax(p[:-3])] == [0.75, 0.75]
 
 
-def test_a_replayed_step_follows_every_change_as_torchs_does():
+def test_a_step_on_the_last_plan_follows_every_change_as_torchs_does():
     edits = [
         lambda o, p: o.param_groups[0].update(lr=0.3, betas=(0.5, 0.6), weight_decay=0),
         lambda o, p: o.param_groups[1].update(maximize=True),
@@ -252,7 +253,7 @@ def test_a_replayed_step_follows_every_change_as_torchs_does():
             params = random_tensors([(5,), (5,), (3, 3)], dtype=torch.float64)
             each = cls([{"params": params[:2]}, {"params": params[2:]}])
             take_steps(each, range(3))
-            assert cls is torch.optim.AdamW or each._replays
+            assert cls is torch.optim.AdamW or each.engine.plans
             edit(each, params[0])
             take_steps(each, range(3, 6))
             results.append(params)

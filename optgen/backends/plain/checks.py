@@ -70,6 +70,10 @@ def agreement(traits: Traits) -> Agreement | None:
 
 
 def _failure(numbers: Numbers, test: Node) -> str:
+    if test.op == "logical_or" and test.args[0].op == "logical_not":
+        # `not a or b` fails as `a and not b`.
+        unmet = build.elementwise("logical_not", test.args[1])
+        return infix("logical_and", numbers(test.args[0].args[0]), numbers(unmet)).text
     if sides := must_agree(test):
         a, b = (numbers.boolean(side).within(5) for side in sides)
         return f"{a} != {b}"

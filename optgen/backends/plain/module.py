@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Collection, Sequence
 
-from optgen import limits, support
+from optgen import limits, runtime_index
 from optgen.backends.plain.classes import class_source
 from optgen.backends.plain.functions import step_function
 from optgen.backends.plain.refusals import refuse_uneven_sums
@@ -79,7 +79,7 @@ def _helpers(code: str, specs: Sequence[Traits], only: Sequence[str]) -> list[st
     needed: set[str] = set()
     pending = [code]
     while pending:
-        found = support.global_names(pending.pop()) & sources.keys() - needed
+        found = runtime_index.global_names(pending.pop()) & sources.keys() - needed
         needed |= found
         pending += [sources[name] for name in found]
     return [source for name, source in sources.items() if name in needed]

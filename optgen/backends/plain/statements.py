@@ -56,6 +56,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
                 self.forms[slot.variable] = Form(False, rank, forms.WORKING)
 
     def equations(self) -> list[str]:
+        self.name_targets(self.traits.body)
         self._body(self.traits.body, frozenset(self.algorithm.results))
 
         def annotation(marked: re.Match[str]) -> str:

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-from optgen import support
+from optgen import runtime_index
 from optgen.backends import interface
 from optgen.backends.code import function
-from optgen.backends.module import reach
 from optgen.backends.names import Names
 from optgen.backends.plain.ranges import Ranges
 from optgen.backends.plain.tidying import reads, tidied
@@ -78,7 +77,7 @@ class Traits:
         self.uses_step = "step" in ops
         self.firsts = {node.attr for node in algorithm.nodes if node.op == "first"}
         """The keys of the states about which the spec asks `first`."""
-        self.reach = reach(algorithm)
+        self.reach = algorithm.reach
         self.totals = bool(algorithm.flow.totals)
         sites = algorithm.flow.totals
         in_step = len(sites) == 1 or all(site.args[1] is TRUE for site in sites)
@@ -164,4 +163,4 @@ def declared(slot: Slot) -> State:
 
 def names_read(lines: list[str]) -> frozenset[str]:
     """The names that `lines` read and do not set."""
-    return support.global_names(function("_", [], "None", lines))
+    return runtime_index.global_names(function("_", [], "None", lines))

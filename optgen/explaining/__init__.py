@@ -1,0 +1,1 @@
+"""`optgen explain`: a spec as text, and what its step costs."""

@@ -1,0 +1,156 @@
+"""`optgen explain`: specs as text, as LaTeX and as a Markdown page."""
+
+import textwrap
+from collections import Counter
+
+from optgen.backends.docstrings import class_docstring, state_size
+from optgen.checking.verification import runnable
+from optgen.explaining.costs import SHAPE, STEP, Costs, costs
+from optgen.ir.algorithm import Algorithm
+from optgen.language.latex import block_latex, plain
+from optgen.language.liveness import without_asserts
+from optgen.language.printing import block_lines
+from optgen.language.program import REQUIRED, Program
+
+_SETTING = f"for a {SHAPE[0]} x {SHAPE[1]} float32 parameter at step {STEP}, with the default arguments"
+
+
+def _costs(algorithm: Algorithm) -> Costs:
+    with runnable(algorithm):
+        return costs(algorithm)
+
+
+def _counts(counter: Counter[str]) -> str:
+    ordered = sorted(counter.items(), key=lambda entry: (-entry[1], entry[0]))
+    parts = ", ".join(f"{count} {name}" for name, count in ordered)
+    return f"{counter.total()} ({parts})" if counter else "none"
+
+
+def _bytes(cost: Costs) -> str:
+    return f"{round(cost.state_bytes, 3):g}"
+
+
+def _cost_lines(cost: Costs) -> list[str]:
+    traffic = "; ".join(
+        f"reads {reads}, writes {writes}" for reads, writes in cost.passes
+    )
+    return [
+        f"state bytes per parameter: {_bytes(cost)}",
+        f"operations per element: {_counts(cost.elementwise)}",
+        f"reductions and matrix operations: {_counts(cost.others)}",
+        f"passes over memory, fused or native: {len(cost.passes)} ({traffic})",
+    ]
+
+
+def _text(algorithm: Algorithm) -> str:
+    program = algorithm.program
+    sections = {
+        f"{method.name}()": block_lines(without_asserts(program, method.body))
+        for method in program.methods
+    }
+    sections[f"Cost, {_SETTING}"] = _cost_lines(_costs(algorithm))
+    rest = ("\n    ".join([f"{title}:", *lines]) for title, lines in sections.items())
+    return "\n\n".join([f"{program.name}: {class_docstring(algorithm)}", *rest])
+
+
+def as_text(algorithms: list[Algorithm]) -> str:
+    return "\n\n\n".join(map(_text, algorithms))
+
+
+def as_latex(algorithms: list[Algorithm]) -> str:
+    parts = []
+    for algorithm in algorithms:
+        program = algorithm.program
+        notes = [f"Cost, {_SETTING}:", *_cost_lines(_costs(algorithm))]
+        parts.append(
+            "\n".join(
+                [
+                    rf"\paragraph{{{plain(program.name)}}}",
+                    block_latex(without_asserts(program, program.body)),
+                    *(f"% {note}" for note in notes),
+                ]
+            )
+        )
+    return "\n\n".join(parts)
+
+
+def _signature(program: Program) -> str:
+    arguments = ", ".join(
+        h.name if h.default is REQUIRED else f"{h.name}={h.default!r}"
+        for h in program.hyperparameters
+    )
+    lines = textwrap.wrap(arguments, 84, break_long_words=False, break_on_hyphens=False)
+    return "\n    ".join([f"{program.name}(params,", *lines]).rstrip(",") + ")"
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", r"\|")
+
+
+def _argument_table(program: Program) -> str:
+    rows = [
+        f"| `{h.name}` | {_cell(h.doc)} |" for h in program.hyperparameters if h.doc
+    ]
+    return "\n".join(["| argument | means |", "| --- | --- |", *rows]) if rows else ""
+
+
+def _section(algorithm: Algorithm, cost: Costs) -> str:
+    program, conventions = algorithm.program, algorithm.program.conventions
+    code = [
+        _signature(program),
+        "",
+        *block_lines(without_asserts(program, program.body)),
+    ]
+    for method in program.methods:
+        code += [
+            "",
+            f"{method.name}():",
+            *(
+                f"    {line}"
+                for line in block_lines(without_asserts(program, method.body))
+            ),
+        ]
+    facts = [
+        *([f"paper: {conventions.paper}"] if conventions.paper else []),
+        *([f"follows: `{conventions.follows}`"] if conventions.follows else []),
+        *(
+            f"state `{s.stored.key}` (`{s.stored.name}`): {state_size(s)}"
+            for s in algorithm.slots
+        ),
+        *_cost_lines(cost),
+    ]
+    parts = [
+        f"## {program.name}",
+        program.doc,
+        "\n".join(["```text", *code, "```"]),
+        _argument_table(program),
+        "\n".join(f"- {fact}" for fact in facts),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def as_markdown(algorithms: list[Algorithm]) -> str:
+    ordered = sorted(algorithms, key=lambda algorithm: algorithm.program.name.lower())
+    found = [(algorithm, _costs(algorithm)) for algorithm in ordered]
+    table = [
+        "| optimizer | state bytes per parameter | passes | summary |",
+        "| --- | --- | --- | --- |",
+    ]
+    for algorithm, cost in found:
+        name, doc = algorithm.program.name, algorithm.program.doc
+        first, *rest = doc.split("\n\n")
+        summary = " ".join(
+            [first, *(part for part in rest if part.startswith("With `"))]
+        )
+        table.append(
+            f"| [{name}](#{name.lower()}) | {_bytes(cost)} | {len(cost.passes)} | {_cell(summary)} |"
+        )
+    return "\n\n".join(
+        [
+            "# Catalogue",
+            "Written from the specs by `optgen explain TARGET --markdown`. Do not edit.",
+            f"Costs are counted, not timed, {_SETTING}.",
+            "\n".join(table),
+            *(_section(algorithm, cost) for algorithm, cost in found),
+        ]
+    )

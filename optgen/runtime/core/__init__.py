@@ -1,0 +1,1 @@
+"""torch's optimizer contract, and the planning of a step. It imports no other folder."""

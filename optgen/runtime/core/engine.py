@@ -1,0 +1,186 @@
+"""One step: plan, or check the last plan; build; run; count."""
+
+import functools
+from collections.abc import MutableMapping, Sequence
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .batch import Batch, Request
+from .choosing import Preference, choose
+from .collectives import Collectives
+from .job import GroupStep, Job
+from .options import holds_tensor, with_numbers
+from .planning import Plan
+from .rule import Rule
+from .scalars import Value
+from .terms import Entry, Group
+
+State = MutableMapping[Any, Any]
+_NO_ENTRY: Entry = {}
+_grad = attrgetter("grad")
+
+
+class Scaling(NamedTuple):
+    """What a GradScaler leaves for the step to do."""
+
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+
+_UNSCALED = Scaling()
+
+
+class Engine:
+    def __init__(
+        self, rule: Rule, preference: Preference, process_group: Any = None
+    ) -> None:
+        self.rule, self.preference, self.process_group = rule, preference, process_group
+        self.plans: dict[int, Plan] = {}
+        """By the position of a request's first parameter."""
+        self.routes: dict[int, Batch] = {}
+        """By a parameter's position, the batch that last stepped it."""
+
+    def step(
+        self,
+        groups: Sequence[Group],
+        requests: Sequence[Request],
+        state: State,
+        scaling: Scaling = _UNSCALED,
+    ) -> None:
+        """Steps the `requests` together. Everything that may fail comes before any change."""
+        rule, skip = self.rule, None
+        if scaling.found_inf is not None:
+            if all(group.get("capturable") for group in groups):
+                skip = scaling.found_inf.reshape(()) != 0
+            elif scaling.found_inf.item():
+                return
+        shared = {info.key: groups[0][info.key] for info in rule.shared}
+        new_shared: dict[str, Value] = {}
+        jobs: list[Job] = []
+        fresh: list[tuple[Request, Plan, list[Job]]] = []
+        for number, request in enumerate(requests):
+            if not request.params:
+                continue
+            settings = self._settings(request, scaling.grad_scale)
+            step = GroupStep(number, *settings, skip, shared, new_shared)
+            entries = _entries_of(state, request.params)
+            plan = self.plans.get(request.positions[0])
+            found = plan.jobs_again(request, entries, step) if plan else None
+            if found is None:
+                chooser = functools.partial(choose, rule, self.preference)
+                plan = Plan(rule, request, entries, step, chooser)
+                found = plan.first_jobs(request, entries, step)
+                fresh.append((request, plan, found))
+            jobs += found
+        if rule.shared_inputs:
+            by_number = {job.step.number: job.step.group for job in jobs}
+            rule.check_groups_agree(list(by_number.values()))
+        if skip is not None and _overflows_a_first_step(jobs, skip):
+            return
+        for job in jobs:
+            job.batch.implementation.prepare(job)
+
+        for request, plan, found in fresh:
+            self._adopt(request, plan, found, state)
+        self._run(jobs, groups)
+        for job in jobs:
+            job.count()
+        if shared and jobs:
+            _share(shared | new_shared, groups, jobs[0].step.group)
+        for request, plan, _ in fresh:
+            if plan.repeated:
+                self.step(groups, [request.subset(plan.repeated)], state, scaling)
+
+    def _settings(
+        self, request: Request, grad_scale: Tensor | None
+    ) -> tuple[Group, Value, bool]:
+        """The `group`, `grad_factor` and `on_device` of a `GroupStep`."""
+        device = request.params[0].device
+        group = with_numbers(self.rule, request.group, device)
+        capturable = bool(group.get("capturable"))
+        factor: Value = -1.0 if group.get("maximize") else 1.0
+        if grad_scale is not None:
+            scale = grad_scale.reshape(())
+            factor = factor / (scale.to(device) if capturable else scale.item())
+        on_device = capturable or torch.is_grad_enabled()
+        if group is not request.group and not on_device:
+            on_device = holds_tensor(tuple(map(group.get, self.rule.defaults)))
+        return group, factor, on_device
+
+    def _adopt(
+        self, request: Request, plan: Plan, jobs: list[Job], state: State
+    ) -> None:
+        for index, changes in plan.changes.items():
+            state[request.params[index]].update(changes)
+        plan.changes = {}
+        for job in jobs:
+            job.entries = _entries_of(state, job.params)
+            self.routes.update(dict.fromkeys(job.batch.positions, job.batch))
+        if plan.is_reusable:
+            self.plans[request.positions[0]] = plan
+        else:
+            self.plans.pop(request.positions[0], None)
+
+    def _run(self, jobs: list[Job], groups: Sequence[Group]) -> None:
+        collectives = Collectives() if self.rule.totals else None
+        for job in jobs:
+            if (steps := job.batch.run(job)) is not None:
+                collectives = collectives or Collectives()
+                collectives.start(job.step.number, steps)
+        if collectives:
+            collectives.finish(self.rule, groups, self.process_group)
+
+
+def requests_of(groups: Sequence[Group]) -> list[Request]:
+    requests, position = [], 0
+    for group in groups:
+        params = group["params"]
+        grads = list(map(_grad, params))
+        positions = range(position, position + len(params))
+        position += len(params)
+        request = Request(group, params, grads, positions)
+        if type(None) in map(type, grads):
+            request = request.subset([i for i, g in enumerate(grads) if g is not None])
+        requests.append(request)
+    return requests
+
+
+def in_turns(requests: list[Request]) -> list[list[Request]]:
+    """All groups at once; or one after another, where two of them share a parameter."""
+    if len(requests) > 1:
+        members = [set(map(id, request.params)) for request in requests]
+        if len(set().union(*members)) < sum(map(len, members)):
+            return [
+                [each if each is turn else each.subset([]) for each in requests]
+                for turn in requests
+            ]
+    return [requests]
+
+
+def _entries_of(state: State, params: list[Tensor]) -> list[Entry]:
+    # To hash a tensor is a Python call, which a state in the parameters' order saves.
+    if len(state) == len(params) and all(map(is_, state, params)):
+        return list(state.values())
+    return [state.get(p, _NO_ENTRY) for p in params]
+
+
+def _overflows_a_first_step(jobs: list[Job], skip: Tensor) -> bool:
+    """A skipped step must leave no new state, so such a step reads the flag back."""
+    allocates = any(job.facts.new for job in jobs)
+    return allocates and not skip.is_meta and bool(skip.item())
+
+
+def _share(values: dict[str, Value], groups: Sequence[Group], stepped: Group) -> None:
+    """Shared numbers are kept as floats, unless reading them would wait for a device."""
+    for key, value in values.items():
+        if isinstance(value, Tensor):
+            value, kept = value.reshape(-1)[0].detach(), groups[0][key]
+            if value.is_cpu and not stepped.get("capturable"):
+                value = value.item()
+            elif isinstance(kept, Tensor) and kept.device == value.device:
+                value = kept.copy_(value)  # In place, for a captured graph.
+        for group in groups:
+            group[key] = value

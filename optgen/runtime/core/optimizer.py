@@ -1,0 +1,168 @@
+"""torch's contract for an optimizer, around an `Engine`."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .admission import check_new_group
+from .checkpoints import read_checkpoint
+from .choosing import Preference, read_preference
+from .engine import Engine, Scaling, in_turns, requests_of
+from .modes import StepModes
+from .options import check_group, group_defaults, with_numbers
+from .rule import Rule
+from .states import ParamStates
+from .terms import Entry
+from .torch_private import is_flattened, outside_dynamo
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+StateDtype = torch.dtype | dict[str, torch.dtype] | None
+
+
+class Route(NamedTuple):
+    """The way that a parameter's last step went, and why, if it was a slower one."""
+
+    implementation: str
+    reason: str = ""
+
+
+class CoreOptimizer(torch.optim.Optimizer):
+    rule: ClassVar[Rule]
+    __had_matrices = False
+
+    def __init__(self, params: Params, /, **arguments: Any) -> None:
+        """`arguments` are the hyperparameters and the common keywords."""
+        process_group = arguments.pop("process_group", None)
+        defaults = group_defaults(self.rule, arguments)
+        preference = read_preference(self.rule, arguments)
+        self.engine = Engine(self.rule, preference, process_group)
+        super().__init__(params, defaults)
+        if self.rule.eager_state:
+            self.__allocate_states()
+
+    @property
+    def implementation(self) -> str | None:
+        """The implementation that was asked for; `routes` tells what ran."""
+        return self.engine.preference.name
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler hands over its tensors, and leaves the rest to `step`."""
+        return all(group.get("capturable") for group in self.param_groups)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        rule, first, group = self.rule, self.param_groups[0], self.param_groups[-1]
+        try:
+            check_group(rule, group)
+            group.update({info.key: first[info.key] for info in rule.shared})
+            with torch.no_grad():
+                check_new_group(rule, group, len(self.param_groups) - 1)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        self.__had_matrices |= any(p.ndim > 1 for p in group["params"])
+
+    @torch.no_grad()
+    def __allocate_states(self) -> None:
+        for group in self.param_groups:
+            numbers = with_numbers(self.rule, group)
+            for p in group["params"]:
+                if p.is_floating_point() or p.is_complex():
+                    items, _ = ParamStates(self.rule, p, numbers).missing({}, None)
+                    self.state[p].update(items)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, after `closure` if there is one, and returns its value."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.__step()
+        return loss
+
+    # Under a user's torch.compile, Dynamo would freeze the checks that each step makes.
+    @outside_dynamo
+    def __step(self) -> None:
+        groups, attributes = self.param_groups, vars(self)
+        if torch.cuda.is_initialized():
+            self.__check_capture()
+        if not self.engine.plans:
+            self.__warn_if_flattened()
+        scaling = Scaling(attributes.get("grad_scale"), attributes.get("found_inf"))
+        with StepModes(bool(self.defaults.get("differentiable"))):
+            for requests in in_turns(requests_of(groups)):
+                self.engine.step(groups, requests, self.state, scaling)
+
+    def __check_capture(self) -> None:
+        """A CUDA graph would replay the step count that it saw, with no error."""
+        capturing = self.rule.step and torch.cuda.is_current_stream_capturing()
+        if capturing and not self._step_supports_amp_scaling:
+            raise RuntimeError(
+                f"capturing a step of {self.rule.name} in a CUDA graph needs capturable=True"
+            )
+
+    def __warn_if_flattened(self) -> None:
+        if self.rule.elementwise and self.rule.shape_use is None:
+            return
+        params = [p for group in self.param_groups for p in group["params"]]
+        lost_matrices = self.__had_matrices and all(p.ndim <= 1 for p in params)
+        if lost_matrices or any(map(is_flattened, params)):
+            warnings.warn(
+                f"{self.rule.name} depends on each parameter's shape or norm, but these parameters "
+                "have been flattened, as FSDP1 and DeepSpeed do, which makes it another "
+                "algorithm; shard with `fully_shard` (FSDP2)",
+                stacklevel=2,
+            )
+
+    def routes(self) -> dict[Tensor, Route]:
+        """For each parameter that has been stepped, the way that it last went."""
+        params = (p for group in self.param_groups for p in group["params"])
+        return {
+            p: Route(batch.implementation.name, batch.traits.reason)
+            for position, p in enumerate(params)
+            if (batch := self.engine.routes.get(position))
+        }
+
+    def share_memory(self) -> None:
+        """Moves the states to shared memory, for training in several processes."""
+        for entry in self.state.values():
+            for key, value in entry.items():
+                if key != "step" and isinstance(value, Tensor):
+                    value.share_memory_()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads copies of the saved states. One that does not fit changes nothing."""
+        loaded: dict[Any, Entry] = {}
+
+        # As hooks, so that the user's own run before and after, as they do in torch.
+        def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            entries, rest = read_checkpoint(self.rule, saved, self.param_groups)
+            loaded.update(entries)
+            return rest
+
+        def install(_: Any) -> None:
+            self.state.update(loaded)
+
+        with (
+            self.register_load_state_dict_pre_hook(read),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_choice": tuple(self.engine.preference)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        preference = Preference(*state.pop("_choice", ()))
+        super().__setstate__(state)
+        if "engine" not in vars(self):
+            self.engine = Engine(self.rule, preference)
+        for group in self.param_groups:
+            for key, value in self.defaults.items():
+                if key in self.rule.defaults or key in self.rule.group_keys:
+                    group.setdefault(key, value)

@@ -1,0 +1,265 @@
+"""Sorts a group's parameters into batches, and checks every tensor on the way.
+
+This is the slow path. It changes nothing: new states wait in the plan until the whole
+step is known to be possible.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .adapters import conforms, needs_row_major, with_conforming_strides
+from .admission import check_gradient, check_parameter
+from .batch import Batch, Request, Traits
+from .choosing import eager_implementation
+from .counting import step_count_kind
+from .job import GroupStep, Implementation, Job
+from .rule import Reach, Rule, ShapeUse, StepCount
+from .states import ParamStates
+from .storage import Storage
+from .strides import (
+    fits_its_storage,
+    has_memory,
+    is_ordinary,
+    real_view,
+    sharing_memory,
+)
+from .terms import Entry, Group, facts_of
+
+_SLOW_CAPACITY = 1 << 19
+"""Elements in a batch that goes a slower way, as its tensors may be copied."""
+
+
+def plan_settings(rule: Rule, group: Group) -> Hashable:
+    """What a plan depends on, besides the tensors and which states exist."""
+    return group.get("capturable"), rule.formats.settings(group)
+
+
+@dataclass
+class _Member:
+    """One parameter, while it is being planned."""
+
+    index: int
+    states: ParamStates
+    grad: Tensor
+    entry: Entry
+    """As it will be, with the plan's changes."""
+    new: frozenset[str]
+    conforms: bool = True
+
+
+class Plan:
+    def __init__(
+        self,
+        rule: Rule,
+        request: Request,
+        entries: list[Entry],
+        step: GroupStep,
+        choose: Callable[[torch.device], Implementation],
+    ) -> None:
+        self.rule, self.positions = rule, request.positions
+        self.settings = plan_settings(rule, step.group)
+        self.changes: dict[int, Entry] = {}
+        """By index, what a parameter's entry gains once the step goes ahead."""
+        self.repeated: list[int] = []
+        """Parameters that are listed again, and take another step afterwards."""
+        members = list(self._members(request, entries, step))
+        self.batches = list(self._batches(members, request, functools.cache(choose)))
+
+    def first_jobs(
+        self, request: Request, entries: list[Entry], step: GroupStep
+    ) -> list[Job]:
+        """The jobs for the very tensors that were planned."""
+        entries = [entry | self.changes.get(i, {}) for i, entry in enumerate(entries)]
+        jobs = []
+        for batch in self.batches:
+            params, grads, own = batch.select(request.params, request.grads, entries)
+            tensors = batch.tensors(params, grads, own)
+            batch.take_fingerprint(tensors)
+            jobs.append(Job(batch, step, params, own, tensors))
+        return jobs
+
+    def jobs_again(
+        self, request: Request, entries: list[Entry], step: GroupStep
+    ) -> list[Job] | None:
+        """The jobs for the tensors as they are now; None if the plan no longer fits."""
+        if (
+            self.positions != request.positions
+            or plan_settings(self.rule, step.group) != self.settings
+        ):
+            return None
+        jobs = []
+        for batch in self.batches:
+            params, grads, own = batch.select(request.params, request.grads, entries)
+            try:
+                tensors = batch.tensors(params, grads, own)
+            except KeyError:
+                return None
+            if not batch.fits(tensors, own, step.group):
+                return None
+            if batch.placement.sharded and not batch.placement.agree(params, grads):
+                return None
+            jobs.append(Job(batch, step, params, own, tensors))
+        return jobs
+
+    @property
+    def is_reusable(self) -> bool:
+        return not self.repeated and all(
+            batch.fingerprint and not batch.facts.new for batch in self.batches
+        )
+
+    def _members(
+        self, request: Request, entries: list[Entry], step: GroupStep
+    ) -> Iterator[_Member]:
+        rule, seen = self.rule, set()
+        pairs = zip(request.params, request.grads, strict=True)
+        for index, (p, grad) in enumerate(pairs):
+            if id(p) in seen:
+                self.repeated.append(index)
+                continue
+            seen.add(id(p))
+            check_gradient(rule, p, grad)
+            check_parameter(rule, p, step.group)
+            facts = facts_of(p)._replace(
+                sparse=grad.is_sparse, grad_factor=step.grad_factor
+            )
+            if rule.check_parameter:
+                rule.check_parameter(step.group, facts)
+            states = ParamStates(rule, p, step.group, facts)
+            grad = request.grads[index] = states.placement.place(grad)
+            changes, new = states.missing(entries[index], grad)
+            if changes:
+                self.changes[index] = changes
+            yield _Member(index, states, grad, entries[index] | changes, new)
+
+    def _batches(
+        self,
+        members: list[_Member],
+        request: Request,
+        choose: Callable[[torch.device], Implementation],
+    ) -> Iterator[Batch]:
+        entangled = sharing_memory(
+            [(member.states.p, *member.entry.values()) for member in members]
+        )
+        alike: dict[Traits, list[_Member]] = {}
+        for number, member in enumerate(members):
+            preferred = choose(member.states.p.device)
+            traits = _traits(member, preferred, number in entangled)
+            alike.setdefault(traits, []).append(member)
+        turn = request.positions[0]
+        for traits, found in alike.items():
+            for part in _within_capacity(self.rule, traits, found):
+                indices = [member.index for member in part]
+                batch = Batch(traits, part[0].states, indices, request, turn)
+                batch.run = _with_adapters(batch, all(each.conforms for each in part))
+                turn += len(part)
+                yield batch
+
+
+def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Traits:
+    states, grad, entry = member.states, member.grad, member.entry
+    rule, p, group, local = states.rule, states.p, states.group, states.placement.local
+    storages, keys, elementwise_keys = _storages(member)
+    step_kind = step_count_kind(rule, group)
+    keys += [info.key for info in states.existing if not info.like_param]
+    if step_kind is StepCount.TENSOR:
+        keys.append("step")
+
+    dense = [p] if grad.is_sparse else [p, grad]
+    tensors = [local(x) for x in (*dense, *map(entry.__getitem__, keys))]
+    if not all(fits_its_storage(x) for x in tensors if has_memory(x)):
+        raise RuntimeError("a parameter, gradient or state has had its memory freed")
+    ordinary = all(map(is_ordinary, tensors))
+    if ordinary:
+        walked = (*dense, *map(entry.__getitem__, elementwise_keys))
+        reals = [real_view(local(x).resolve_conj()) for x in walked]
+        row_major = needs_row_major(rule, storages)
+        member.conforms = all(conforms(x, reals[0], row_major) for x in reals)
+
+    implementation, reason = preferred, ""
+    if not ordinary or entangled and not grad.is_sparse:
+        implementation = eager_implementation(rule, "single")
+        reason = (
+            "shares memory with another tensor" if ordinary else "a tensor subclass"
+        )
+    elif grad.is_sparse:
+        reason = "a sparse gradient"
+    # Shards' strides may differ by rank, and every rank must make the same batches.
+    elif not member.conforms and not states.placement.sharded:
+        reason = "copied, as its strides differ or leave gaps"
+    if implementation.name == "native" and not all(map(has_memory, tensors)):
+        implementation = eager_implementation(rule, "foreach")
+
+    shape = states.facts.shape
+    read = {ShapeUse.SIZES: shape, ShapeUse.NDIM: len(shape), None: None}
+    counted_here = step_kind and not group.get("capturable")
+    return Traits(
+        implementation=implementation,
+        reason=reason,
+        ordinary=ordinary,
+        device=p.device,
+        dtype=p.dtype,
+        storages=storages,
+        keys=tuple(keys),
+        new=member.new,
+        step_count=float(entry["step"]) if counted_here else None,
+        shape=read[rule.shape_use] if p.numel() else shape,
+        placement=states.placement.batch_key(rule.elementwise),
+        apart=member.index if entangled or grad.is_sparse or not ordinary else None,
+    )
+
+
+def _storages(
+    member: _Member,
+) -> tuple[tuple[Storage | None, ...], list[str], list[str]]:
+    """The operands' storages, the keys of their tensors in the entry, and those of these
+    keys whose tensors have a value for each element."""
+    states, formats = member.states, member.states.rule.formats
+    by_key = {"": states.storage} | {
+        info.key: formats.of_tensor(info, member.entry[info.key], states.group)
+        for info in states.existing
+        if info.like_param
+    }
+    elementwise = [key for key in by_key if key]
+    blockwise: list[str] = []
+    for key, storage in by_key.items():
+        if storage and (extra := storage.extra_key(key)):
+            (blockwise if storage.blockwise else elementwise).append(extra)
+    storages = (
+        states.storage,
+        Storage(member.grad.dtype.to_real()),
+        *(by_key.get(info.key) for info in states.rule.like_param),
+    )
+    return storages, elementwise + blockwise, elementwise
+
+
+def _within_capacity(
+    rule: Rule, traits: Traits, members: list[_Member]
+) -> Iterator[list[_Member]]:
+    capacity = traits.implementation.capacity(rule, traits.device)
+    if traits.reason:
+        capacity = min(capacity, _SLOW_CAPACITY)
+    part: list[_Member] = []
+    total = 0
+    for member in members:
+        size = member.states.p.numel()
+        if part and total + size > capacity:
+            yield part
+            part, total = [], 0
+        part.append(member)
+        total += size
+    yield part
+
+
+def _with_adapters(batch: Batch, conforming: bool) -> Callable[[Job], object]:
+    rule, run = batch.rule, batch.implementation.run
+    if not batch.facts.shape.numel():
+        return lambda job: None
+    if batch.facts.sparse and rule.sparse_adapter:
+        return functools.partial(rule.sparse_adapter, run)
+    if rule.reach is Reach.MATRIX and (gather := batch.placement.matrix_adapter()):
+        run = functools.partial(gather, run)
+    return run if conforming else functools.partial(with_conforming_strides, run)

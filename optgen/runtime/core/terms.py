@@ -1,0 +1,69 @@
+"""The terms in which generated code and the runtime speak of a parameter and its states."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .scalars import Value
+
+Tensors = list[Tensor] | tuple[Tensor, ...]
+Group = dict[str, Any]
+Entry = dict[str, Any]
+"""One parameter's part of `optimizer.state`."""
+Steps = Generator[Any, Any, Any]
+"""Code that yields where it needs a value from other parameters or other ranks."""
+
+
+class Facts(NamedTuple):
+    """What hoisted scalars may depend on, besides the hyperparameters."""
+
+    step: Value = 1.0
+    shape: torch.Size = torch.Size()
+    dtype: torch.dtype = torch.float32
+    new: frozenset[str] = frozenset()
+    """The keys of the states that were allocated for this step."""
+    sparse: bool = False
+    grad_factor: Value = 1.0
+    """-1 under `maximize`, over a GradScaler's scale."""
+
+
+def facts_of(p: Tensor) -> Facts:
+    if p.is_complex():
+        return Facts(shape=torch.Size((*p.shape, 2)), dtype=p.dtype.to_real())
+    return Facts(shape=p.shape, dtype=p.dtype)
+
+
+class StateShape(StrEnum):
+    PARAM = "param"
+    SCALAR = "scalar"
+    ROW = "row"
+    COLUMN = "column"
+    OWN = "own"
+    """The sizes that the rule's `layout` gives."""
+    SHARED = "shared"
+    """One number for the whole optimizer, kept in each group."""
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    key: str
+    shape: StateShape = StateShape.PARAM
+    init: Any = 0.0
+    """A constant, or a function of the parameter, its gradient, the group and `Facts`."""
+    dtype: Literal["default", "float32", "float64", None] = None
+    keepdim: bool = True
+    exact: bool = False
+    optional: bool = False
+    """Whether hyperparameters decide if it exists."""
+
+    @property
+    def like_param(self) -> bool:
+        return self.shape is StateShape.PARAM
+
+
+class Unsteppable(ValueError, RuntimeError):
+    """A parameter, gradient or state that does not fit. torch raises either kind."""

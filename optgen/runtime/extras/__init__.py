@@ -1,0 +1,1 @@
+"""What an optimizer can do besides an ordinary step on dense gradients."""

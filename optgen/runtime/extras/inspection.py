@@ -1,0 +1,115 @@
+"""A dry run of one parameter's step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.admission import check_parameter
+from ..core.collectives import Collectives
+from ..core.optimizer import CoreOptimizer
+from ..core.options import with_numbers
+from ..core.rule import Rule, Sparse
+from ..core.scalars import Value, both
+from ..core.states import ParamStates
+from ..core.strides import real_view
+from ..core.terms import Entry, Group, Steps, facts_of
+from .working_copies import working_copies
+
+
+class Inspection(Mapping[str, Any]):
+    """The last value of each name in the equations; hoisted ones are Python numbers.
+
+    Attributes:
+        equations: Each equation that ran, with its value, in order.
+        first_nonfinite: The first that gave a NaN or an infinity, or None. A hoisted
+            value that this step does not use is passed over.
+    """
+
+    def __init__(self, notes: Sequence[tuple[Value, ...]]) -> None:
+        self._values: dict[str, Any] = {}
+        self.equations: list[tuple[str, Any]] = []
+        self.first_nonfinite: str | None = None
+        for name, equation, value, active, *used in notes:
+            if not torch.as_tensor(active).any():
+                continue
+            self._values[name] = value
+            self.equations.append((equation, value))
+            numbers = (
+                value
+                if isinstance(value, Tensor)
+                else torch.tensor(value, dtype=torch.float64)
+            )
+            if (
+                self.first_nonfinite is None
+                and all(used)
+                and torch.as_tensor(both(active, ~numbers.isfinite())).any()
+            ):
+                self.first_nonfinite = equation
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return (
+            f"Inspection(names={list(self)}, first_nonfinite={self.first_nonfinite!r})"
+        )
+
+
+class InspectedOptimizer(CoreOptimizer):
+    @torch.no_grad()
+    def inspect(self, p: Tensor) -> Inspection:
+        """What the next step would compute for `p`, by name. It changes nothing."""
+        rule, groups = self.rule, self.param_groups
+        if not any(p is q for group in groups for q in group["params"]):
+            raise ValueError("this tensor is not one of the optimizer's parameters")
+        if p.grad is None:
+            raise ValueError("this parameter has no gradient; call `backward()` first")
+        notes: list[Any] = []
+        shared = {info.key: groups[0][info.key] for info in rule.shared}
+        # A sum over parameters needs the dry runs of the others too.
+        involved = {
+            q: number
+            for number, group in enumerate(groups)
+            for q in group["params"]
+            if q is p or rule.totals and q.grad is not None and q.numel()
+        }
+        collectives = Collectives()
+        for q, number in involved.items():
+            entry, group = self.state.get(q, {}), groups[number] | shared
+            steps = _traced(rule, q, entry, group, notes if q is p else [])
+            collectives.start(number, steps)
+        collectives.finish(rule, groups, self.engine.process_group)
+        return Inspection(notes)
+
+
+def _traced(
+    rule: Rule, p: Tensor, entry: Entry, group: Group, notes: list[Any]
+) -> Steps:
+    assert p.grad is not None
+    group = with_numbers(rule, group | {"capturable": False})
+    check_parameter(rule, p, group)
+    factor = -1.0 if group.get("maximize") else 1.0
+    facts = facts_of(p)._replace(sparse=p.grad.is_sparse, grad_factor=factor)
+    states = ParamStates(rule, p, group, facts)
+    changes, new = states.missing(entry, p.grad)
+    entry = entry | changes
+    facts = facts._replace(step=float(entry.get("step", 0)) + 1, new=new)
+    weights, values = working_copies(states, entry, states.placement.whole)
+    grad = states.placement.whole(p.grad).to_dense().resolve_conj()
+    grad = real_view(grad).to(weights.dtype, copy=True)
+    if rule.sparse is Sparse.ONLY and p.grad.is_sparse:
+        rows = tuple(p.grad.coalesce().indices())
+        weights, grad = weights[rows], grad[rows]
+        values = [
+            x[rows] if getattr(x, "shape", None) == p.shape else x for x in values
+        ]
+    result = rule.trace(group, facts, weights, grad, *values)
+    notes += (yield from result) if rule.totals else result

@@ -1,0 +1,61 @@
+"""A spec's own methods, such as `train()` and `eval()`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.operands import GRAD, PARAM
+from ..core.optimizer import CoreOptimizer
+from ..core.options import with_numbers
+from ..core.states import ParamStates
+from ..core.storage import Storage
+from ..core.strides import real_view
+from ..core.terms import Entry, facts_of
+from .working_copies import working_copies
+
+
+@torch.no_grad()
+def apply_method(
+    optimizer: CoreOptimizer, function: Callable[..., Any], modes: Mapping[str, bool]
+) -> None:
+    """Runs `function` on each parameter that has taken a step, and sets the `modes`."""
+    rule, position = optimizer.rule, 0
+    for group in optimizer.param_groups:
+        numbers = with_numbers(rule, group)
+        for p in dict.fromkeys(group["params"]):
+            if entry := optimizer.state.get(p):
+                count = 0.0 if group.get("capturable") else float(entry.get("step", 0))
+                states = ParamStates(rule, p, numbers, facts_of(p)._replace(step=count))
+                changes, new = states.missing(entry, None)
+                if not new:
+                    entry.update(changes)
+                    _apply_to(states, entry, function, position)
+            position += 1
+        group.update(modes)
+
+
+def _apply_to(
+    states: ParamStates, entry: Entry, function: Callable[..., Any], position: int
+) -> None:
+    rule, group, local = states.rule, states.group, states.placement.local
+    weights, values = working_copies(states, entry, local)
+    new_weights, *new_values = function(group, states.facts, weights, *values)
+    # Counted backwards, so that a method draws other random bits than any step.
+    random_key = rule.formats.random_keys(group, -1 - states.facts.step, position)
+
+    def write(index: int, key: str, storage: Storage, value: Tensor) -> None:
+        data = real_view(local(entry[key] if key else states.p))
+        counter = storage.first_counter(random_key, index)
+        stored, rest = storage.encode(value.expand(data.shape).reshape(-1), counter)
+        data.copy_(stored.view(data.shape))
+        if rest is not None and (extra_key := storage.extra_key(key)):
+            local(entry[extra_key]).copy_(rest.view(local(entry[extra_key]).shape))
+
+    if new_weights is not weights:
+        write(PARAM, "", states.storage, new_weights)
+    changed = zip(rule.like_param, values, new_values, strict=False)
+    for index, (info, old, new) in enumerate(changed, GRAD):
+        if old is not None and new is not old:
+            write(index, info.key, states.checked(info, entry)[1], new)

@@ -1,0 +1,35 @@
+"""One parameter and its states as the equations see them, outside of a step."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..core.scalars import Value, widest_dtype
+from ..core.states import ParamStates
+from ..core.storage import compute_dtype
+from ..core.strides import real_view
+from ..core.terms import Entry, StateShape
+
+
+def working_copies(
+    states: ParamStates, entry: Entry, view: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, list[Value]]:
+    """`view` gives all of a sharded tensor, or this rank's part."""
+    rule, p, group = states.rule, states.p, states.group
+    dtype, extra_key = compute_dtype(p.dtype), states.storage.extra_key("")
+    extra = view(entry[extra_key]) if extra_key else None
+    weights = states.storage.decode(real_view(view(p)), extra, dtype).clone()
+    values: list[Value] = []
+    for info in rule.like_param + rule.small:
+        is_scalar = info.shape is StateShape.SCALAR
+        if info.shape is StateShape.SHARED:
+            values.append(group[info.key])
+        elif info not in states.existing:
+            values.append(0.0 if is_scalar else None)
+        else:
+            _, storage = states.checked(info, entry)
+            value = real_view(view(storage.values(info.key, entry, states.placement)))
+            value = value.to(widest_dtype(p.device) if is_scalar else dtype, copy=True)
+            shape = value.shape if info.like_param else states.working_shape(info)
+            values.append(value.view(shape))
+    return weights, values

@@ -1,0 +1,1 @@
+"""The fused implementation: each stage is a graph for `torch.compile`."""

@@ -1,0 +1,94 @@
+"""A function under `torch.compile`."""
+
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .torch_private import inductor_compile
+
+_serials = itertools.count()
+
+
+def compiled_function(
+    function: Any,
+    name: str,
+    on_graph: Callable[..., None] | None = None,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`on_graph` is given each traced graph, its example inputs, and its compiled form."""
+
+    def backend(graph: Any, examples: list[Any]) -> Callable[..., Any]:
+        # Without dynamic threads, a small first tensor would fix the kernel at one thread.
+        settings = {"cpp.dynamic_threads": True, **options}
+        compiled = inductor_compile(graph, examples, settings)
+        if on_graph:
+            on_graph(graph, examples, compiled)
+        return compiled
+
+    # Dynamo counts recompilations, and remembers sizes, by code object and by name.
+    code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")
+    own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    return torch.compile(own, fullgraph=True, backend=backend)
+
+
+def _is_compiling() -> bool:
+    return torch.compiler.is_compiling()
+
+
+def compiler_is_on() -> bool:
+    """False under `torch.compiler.set_stance("force_eager")` and its like."""
+    return bool(torch.compile(_is_compiling, backend="eager")())
+
+
+class DirectGraph:
+    """A function of one list of tensors and lengths, called past Dynamo, whose guards
+    cost as much as a tensor of 100,000 elements. The caller answers for the dtypes, and
+    for each tensor's being flat and as long as the length that it was traced with."""
+
+    def __init__(self, function: Callable[[Sequence[Any]], None], name: str) -> None:
+        self._traced = compiled_function(function, name, self._keep, size_asserts=False)
+        self._examples: Sequence[Any] = ()
+        self._graphs: list[tuple[Callable[..., Any], Any]] = []
+        self.graph: Callable[[Sequence[Any]], object] | None = None
+        """None until it is traced, and where the user forces another back end."""
+
+    def trace(self, *examples: Sequence[Any]) -> None:
+        """Each example has other lengths, all different. That one graph passes its guards
+        on all of them shows that it assumes nothing of the lengths."""
+        self._graphs = []
+        for example in examples:
+            self._examples = example
+            self._traced(example)
+        self._examples = ()
+        if len(self._graphs) > 1:
+            raise RuntimeError(
+                "torch.compile did not keep the tensors' lengths dynamic"
+            )
+        if self._graphs:
+            compiled, pick = self._graphs[0]
+            self.graph = lambda arguments: compiled(*pick(arguments))
+
+    def _keep(
+        self, graph: Any, inputs: list[Any], compiled: Callable[..., Any]
+    ) -> None:
+        """Notes, for each input of the graph, which argument it is."""
+        nodes = graph.graph.find_nodes(op="placeholder")
+        pairs = [
+            (x, n.meta["example_value"]) for x, n in zip(inputs, nodes, strict=True)
+        ]
+        lengths = {
+            str(fake.numel()): len(x) for x, fake in pairs if isinstance(x, Tensor)
+        }
+        places = {
+            x if type(x) is int else id(x): place
+            for place, x in enumerate(self._examples)
+        }
+        keys = (
+            id(x) if isinstance(x, Tensor) else lengths[str(fake)] for x, fake in pairs
+        )
+        self._graphs.append((compiled, itemgetter(*map(places.__getitem__, keys))))

@@ -1,0 +1,133 @@
+"""A stage that stores, on the CPU: one graph steps several tensors where they lie.
+
+Each of the graph's slots has a length of its own, so no model compiles it again.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.batch import Batch
+from ..core.operands import GRAD, Operand
+from ..core.strides import flat
+from ..stages.kernel_function import Variant, kernel_function
+from ..stages.torch_kernels import TorchKernels
+from .compiled import DirectGraph, compiler_is_on
+from .torch_private import mark_length_dynamic
+
+SLOTS = 4
+"""More slots would save little time in a step, and each adds a second to compiling."""
+_TRACED_LENGTHS = ((1024, 1025, 1026, 1027), (3, 4099, 37, 2))
+
+
+class _SlotKernel:
+    """A slot's arguments are its length, its scalars, its operands and its inputs."""
+
+    def __init__(
+        self, variant: Variant, inputs: tuple[bool, ...], scalars: int
+    ) -> None:
+        self._dtype, self._scalars = variant.dtype, scalars
+        self._dtypes = [storage and storage.dtype for storage in variant.storages]
+        self._dtypes += [variant.dtype if given else None for given in inputs]
+        self.padding = self._slot(0)
+        kernel, count = kernel_function(variant), len(variant.storages)
+        width = len(self.padding)
+
+        def slots(arguments: Sequence[Any]) -> None:
+            for start in range(0, SLOTS * width, width):
+                scalars, *tensors = arguments[start + 1 : start + width]
+                data, inputs = tensors[:count], tensors[count:]
+                kernel(data, [None] * count, inputs, scalars, None, None)
+
+        self._eager = slots
+        self._direct = DirectGraph(slots, variant.stage.function.__name__)
+
+    def _slot(self, length: int) -> list[Any]:
+        scalars = torch.ones(self._scalars, dtype=self._dtype, device="cpu")
+        tensors = (x and scalars.new_ones(length, dtype=x) for x in self._dtypes)
+        return [length, scalars, *tensors]
+
+    def _example(self, lengths: Sequence[int]) -> list[Any]:
+        slots = list(map(self._slot, lengths))
+        for tensor in chain.from_iterable(slot[2:] for slot in slots):
+            if tensor is not None:
+                mark_length_dynamic(tensor)
+        return list(chain.from_iterable(slots))
+
+    def function(self) -> Callable[[Sequence[Any]], object]:
+        if not compiler_is_on():
+            return self._eager
+        if self._direct.graph is None:
+            self._direct.trace(*map(self._example, _TRACED_LENGTHS))
+        return self._direct.graph or self._eager
+
+
+_slot_kernel = functools.cache(_SlotKernel)
+
+
+class _BatchSlots:
+    """What the steps of one batch reuse."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.functions: dict[_SlotKernel, Callable[[Sequence[Any]], object]] = {}
+        self._aliases: dict[int, list[Tensor]] = {}
+
+    def aliases(self, operand: Operand) -> list[Tensor]:
+        """Flat tensors over the operand's memory. A view takes as long to make as a small
+        tensor to step, and one that was kept would keep its memory alive. These own none,
+        and are valid while the batch's fingerprint matches."""
+        if operand.index not in self._aliases:
+            with torch.inference_mode(False):
+                self._aliases[operand.index] = list(map(_alias, operand.data))
+        return self._aliases[operand.index]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    if not tensor.numel():
+        return tensor.new_empty(0)
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype)
+
+
+class SlotKernels(TorchKernels):
+    def run(self) -> None:
+        job, launch = self.job, self.launch
+        if job.skip is not None and job.skip.item():
+            return
+        given = tuple(window is not None for window in launch.inputs)
+        kernel = _slot_kernel(self.variant, given, len(launch.scalars))
+        kept = job.batch.memo(_BatchSlots)
+        if kernel not in kept.functions:
+            kept.functions[kernel] = kernel.function()
+
+        count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
+        scalars = table.unbind() if self.varying else [table[0]] * count
+        columns = [self._flat(operand, kept) for operand in self.operands]
+        if launch.inputs:
+            inputs = (self.inputs_of(slice(i, i + 1)) for i in range(count))
+            columns += zip(*inputs, strict=True)
+        slots = zip(job.sizes, scalars, *columns, strict=True)
+        arguments = [*chain.from_iterable(slots), *kernel.padding * (-count % SLOTS)]
+        function, width = kept.functions[kernel], SLOTS * len(kernel.padding)
+        for start in range(0, len(arguments), width):
+            function(arguments[start : start + width])
+        job.mark_written()
+
+    def _flat(self, operand: Operand | None, kept: _BatchSlots) -> Sequence[Any]:
+        job = self.job
+        if operand is None:
+            return [None] * len(job.sizes)
+        if operand.index != GRAD:
+            return (
+                list(map(flat, operand.data)) if job.adapted else kept.aliases(operand)
+            )
+        # Inductor assumes that no two inputs share memory, as a gradient and a state may.
+        shares = (
+            job.batch.fingerprint is None or job.batch.fingerprint.gradient_is_state
+        )
+        return [flat(x.clone() if shares else x) for x in operand.data]

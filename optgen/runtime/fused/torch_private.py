@@ -1,0 +1,64 @@
+"""The private names of Dynamo and Inductor that fused uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def mark_length_dynamic(tensor: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def inductor_cpp_obstacle() -> str | None:
+    """Why Inductor cannot build CPU kernels here, if it cannot."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError) as error:
+        return f"torch.compile finds no C++ compiler ({error})"
+    return None
+
+
+def _viewed_node(node: Any) -> Any:
+    """The node of a graph whose memory `node` shows."""
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node
+
+
+def _copy_overwritten_sources(graph: Any) -> None:
+    """Inductor drops clones and other identities, also where a store's source is then
+    an input that an earlier store has overwritten. This puts such a clone back."""
+    stores = [
+        node for node in graph.nodes if node.target is torch.ops.aten.copy_.default
+    ]
+    overwritten = set()
+    for store in stores:
+        target, source = store.args[:2]
+        if _viewed_node(source) in overwritten:
+            with graph.inserting_before(stores[0]):
+                clone = graph.call_function(torch.ops.aten.clone.default, (source,))
+            store.update_arg(1, clone)
+        overwritten.add(_viewed_node(target))
+
+
+def inductor_compile(
+    graph: Any, examples: list[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """What `torch.compile` does with a graph by default, but that stores get old values."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class KeepOldValues(CustomGraphPass):
+        def __call__(self, graph: Any) -> None:
+            _copy_overwritten_sources(graph)
+
+        def uuid(self) -> str:
+            """Part of the key of Inductor's cache, so it must change with the pass."""
+            return "optgen-keep-old-values-1"
+
+    options = options | {"post_grad_custom_post_pass": KeepOldValues()}
+    compiled: Callable[..., Any] = torch._inductor.compile(graph, examples, options)
+    return compiled

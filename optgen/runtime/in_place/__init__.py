@@ -1,0 +1,1 @@
+"""The single-tensor and foreach implementations: eager code that works in place."""

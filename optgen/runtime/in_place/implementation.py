@@ -1,0 +1,104 @@
+"""Runs a generated single-tensor or foreach function over a job, piece by piece."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.job import Job
+from ..core.operands import Operand, Piece, piece_size, pieces
+from ..core.rule import Rule
+from ..core.scalars import FLOAT32_MAX, mapped_scalars, within_float32
+from ..core.storage import Storage
+from ..core.strides import flat
+from ..core.terms import Steps
+
+_UNLIMITED = 1 << 62
+
+
+class InPlace:
+    """For elementwise equations. `function` takes the hoisted scalars, and for each
+    operand one tensor ("single") or a list of them ("foreach")."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function, self.takes_lists = name, function, name == "foreach"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return None
+
+    def capacity(self, rule: Rule, device: torch.device) -> float:
+        return math.inf
+
+    def prepare(self, job: Job) -> None:
+        """There is nothing to build."""
+
+    def run(self, job: Job) -> Steps | None:
+        if job.step.on_device:
+            return self.run_stages(job)
+        scalars = saturated_scalars(job)
+        for _, operands in self.loaded_pieces(job, may_cut=True):
+            self.function(scalars, *operands)
+        return None
+
+    def run_stages(self, job: Job) -> Steps | None:
+        """In-place code branches on Python numbers, and reduces whole tensors. Where it
+        cannot, the stages run eagerly in its place."""
+        steps: Steps | None = job.rule.stages.run(job, packed=self.takes_lists)
+        return steps
+
+    def loaded_pieces(
+        self, job: Job, may_cut: bool
+    ) -> Iterator[tuple[Piece, list[Any]]]:
+        """Each piece, with its operands in the dtype of the arithmetic. Those that had
+        to be converted are stored when the caller asks for the next piece."""
+        batch = job.batch
+        cut = may_cut and batch.traits.ordinary
+        limit = piece_size(batch.device) if cut else _UNLIMITED
+        converted = [
+            operand
+            for operand in job.present
+            if type(operand.storage) is not Storage
+            or operand.storage.dtype is not batch.dtype
+        ]
+        for piece in pieces(job.sizes, limit, together=self.takes_lists):
+            members, start, stop = piece
+            values: list[Any] = [x and x.data[members] for x in job.operands]
+            for operand in job.present if stop else converted:
+                values[operand.index] = _load_piece(job, operand, piece)
+            yield piece, values if self.takes_lists else [x and x[0] for x in values]
+            for operand in converted:
+                if operand.is_written:
+                    _store_piece(job, operand, piece, values[operand.index])
+
+
+def _load_piece(job: Job, operand: Operand, piece: Piece) -> list[Tensor]:
+    members, dtype = piece.members, job.batch.dtype
+    if piece.stop:
+        return [operand.load(members.start, piece.start, piece.stop, dtype)]
+    if operand.extra and job.batch.traits.ordinary:
+        indices = range(members.start, members.stop)
+        return [operand.load_whole(member, dtype) for member in indices]
+    values = [torch.empty_like(x, dtype=dtype) for x in operand.data[members]]
+    torch._foreach_copy_(values, operand.data[members])
+    return values
+
+
+def _store_piece(
+    job: Job, operand: Operand, piece: Piece, values: list[Tensor]
+) -> None:
+    for member, value in enumerate(values, piece.members.start):
+        if job.batch.traits.ordinary:
+            job.store(operand, member, piece.start, flat(value))
+        else:
+            operand.data[member].copy_(value)
+
+
+def saturated_scalars(job: Job) -> Any:
+    """The job's scalars, with infinity for each that float32 cannot hold."""
+    if job.batch.dtype is torch.float32:
+        for value in vars(job.scalars).values():
+            if type(value) is float and abs(value) > FLOAT32_MAX:
+                return mapped_scalars(job.scalars, within_float32)
+    return job.scalars

@@ -1,0 +1,1 @@
+"""The storages behind `rounding` and `state_dtype`."""

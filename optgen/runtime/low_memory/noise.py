@@ -1,0 +1,36 @@
+"""The counter-based generator behind stochastic rounding. The C and Triton give its bits."""
+
+import torch
+from torch import Tensor
+
+from ..core.scalars import Value
+
+WORD = 0xFFFFFFFF
+
+
+def mix(x: Value) -> Value:
+    """A 32-bit hash of an int or an int64 tensor. No product here overflows int64."""
+    x = x & WORD
+    x = (x ^ (x >> 16)) * 0x21F0AAAD & WORD
+    x = (x ^ (x >> 15)) * 0x735A2D97 & WORD
+    return x ^ (x >> 15)
+
+
+def parameter_keys(seed: int, step: Value, positions: Value) -> Value:
+    """A key for each parameter, from what all of its replicas know."""
+    count = step.reshape(-1).long() if isinstance(step, Tensor) else int(step)
+    return mix(positions + mix(count + mix(seed + mix(seed >> 32))))
+
+
+def counter_start(key: Value, operand: Value) -> Value:
+    """Where the elements of one operand of a parameter start counting."""
+    return mix(key + operand)
+
+
+def random_bits(start: Value, like: Tensor) -> Tensor:
+    """31 bits for each element of the flat tensor `like`."""
+    counters = torch.arange(like.numel(), device=like.device) + start
+    # Cheaper than `mix`, and as good in its top bits, which are all that rounding uses.
+    x = (counters & WORD) * 0x61C88647 & WORD
+    bits: Tensor = (((x ^ (x >> 15)) * 0x735A2D97 & WORD) >> 1).to(torch.int32)
+    return bits

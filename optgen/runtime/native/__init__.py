@@ -1,0 +1,1 @@
+"""The native implementation: generated C on the CPU, generated Triton on CUDA."""

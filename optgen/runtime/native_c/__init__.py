@@ -1,0 +1,1 @@
+"""Builds and launches the stages that the compiler wrote in C."""

@@ -1,0 +1,1 @@
+"""Compiles and launches the stages that the compiler wrote in Triton."""

@@ -1,0 +1,1 @@
+"""Parameters that are DTensors, and sums between ranks."""

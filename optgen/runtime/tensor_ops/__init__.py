@@ -1,0 +1,1 @@
+"""What a spec needs beyond elementwise equations: reductions, small states, matrices."""

@@ -1,0 +1,82 @@
+"""Hands generated code the states that are not shaped like the parameter, and stores
+what it returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.job import Job
+from ..core.scalars import Value, where, widest_dtype
+from ..core.terms import StateInfo, StateShape
+from .stacks import Alone, Stack
+
+
+def load_small(job: Job, stack: Alone, members: slice) -> list[Value]:
+    return [_loaded_state(job, info, stack, members) for info in job.rule.small]
+
+
+def store_small(
+    job: Job, stack: Alone, members: slice, old: Sequence[Value], new: Sequence[Value]
+) -> None:
+    shared = job.step.new_shared
+    for info, before, value in zip(job.rule.small, old, new, strict=True):
+        is_shared = info.shape is StateShape.SHARED
+        if value is before or not (is_shared or info.key in job.batch.small_shapes):
+            continue
+        if job.skip is not None:
+            value = where(job.skip, before, value)
+        if not is_shared:
+            _store_state(job, info.key, stack, members, value)
+        elif info.key not in shared:
+            # Shared tensors are overwritten in place, one after another.
+            aliased = any(value is x for x in (*old, *shared.values()))
+            copied = aliased and isinstance(value, Tensor)
+            shared[info.key] = value.clone() if copied else value
+
+
+def _state_cells(job: Job, key: str, members: slice) -> Sequence[Any]:
+    if job.step.on_device or len(job.sizes) != len(job.batch.members):
+        return []
+    return job.batch.cells.get(key, [])[members]
+
+
+def _loaded_state(job: Job, info: StateInfo, stack: Alone, members: slice) -> Value:
+    if info.shape is StateShape.SHARED:
+        return job.step.shared[info.key]
+    is_scalar = info.shape is StateShape.SCALAR
+    if info.key not in job.batch.small_shapes:
+        return 0.0 if is_scalar else None
+    # Where all the members agree on a scalar, the equations get it as one float.
+    numbers = [cell.value for cell in _state_cells(job, info.key, members)]
+    if numbers and numbers.count(numbers[0]) == len(numbers):
+        return numbers[0]
+    tensors = job.column(info.key)[members]
+    if not info.keepdim:
+        tensors = [x.view(job.batch.small_shapes[info.key]) for x in tensors]
+    dtype = widest_dtype(stack.device) if is_scalar else stack.dtype
+    return stack.of(tensors if stack.lead else tensors[0], dtype)
+
+
+def _store_state(
+    job: Job, key: str, stack: Alone, members: slice, value: Value
+) -> None:
+    if type(value) is float and (cells := _state_cells(job, key, members)):
+        for cell in cells:
+            cell.value = value
+        return
+    tensors, shape = job.column(key)[members], job.batch.small_shapes[key]
+    if isinstance(stack, Stack):
+        parts = list(stack.unstack(value, shape))
+    elif isinstance(value, Tensor):
+        parts = [value.expand((1,) * (value.ndim - len(shape)) + shape)]
+    else:
+        parts = [torch.full_like(tensors[0], value)]
+    if parts[0].shape != tensors[0].shape:
+        parts = [part.reshape(tensors[0].shape) for part in parts]
+    if torch.is_grad_enabled():
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.copy_(part)
+    else:
+        torch._foreach_copy_(tensors, parts)

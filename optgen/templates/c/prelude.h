@@ -1,0 +1,56 @@
+/* What the stages and the driver share. DOUBLE picks the arithmetic's type. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "interface.h"
+
+#if DOUBLE
+typedef double real;
+typedef uint64_t word;
+#define MATH(name) __builtin_##name
+#define REAL FLOAT64
+#else
+typedef float real;
+typedef uint32_t word;
+#define MATH(name) __builtin_##name##f
+#define REAL FLOAT32
+#endif
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t b;
+    memcpy(&b, &x, 4);
+    return b;
+}
+INLINE float float_of(uint32_t b) {
+    float x;
+    memcpy(&x, &b, 4);
+    return x;
+}
+#define EACH(i) for (int64_t i = 0; i < n; i++)
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+
+/* Where a run of one operand's elements starts. */
+typedef struct {
+    void *data;
+    uint16_t *rest;
+    uint32_t counter;
+} Place;
+
+/* The generator of noise.py. */
+INLINE uint32_t mix(uint32_t x) {
+    x = (x ^ (x >> 16)) * 0x21F0AAADu;
+    x = (x ^ (x >> 15)) * 0x735A2D97u;
+    return x ^ (x >> 15);
+}
+
+/* Counters come multiplied by STRIDE, so that a stage's operands share `i * STRIDE`. */
+#define STRIDE 0x61C88647u
+INLINE uint32_t noise(uint32_t counter, uint32_t i) {
+    const uint32_t x = counter + i * STRIDE;
+    return (x ^ (x >> 15)) * 0x735A2D97u;
+}

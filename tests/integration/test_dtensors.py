@@ -1,0 +1,237 @@
+"""Steps on DTensors against the same steps on whole tensors."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from optgen.checking.configurations import configurations
+from optgen.optim._runtime.sharded import gathering
+from tests.integration.support import (
+    LAYOUTS,
+    SAMPLE,
+    assert_same,
+    class_of,
+    collectives_of_a_step,
+    make,
+    mesh,
+    placed,
+    set_gradients,
+    take_steps,
+    takes,
+    takes_dense_gradients,
+    twin_parameters,
+    whole,
+)
+from tests.support import IMPLEMENTATIONS, SPECS, WIDE, algorithm, random_tensors
+
+
+def two_groups(params):
+    return [{"params": params[::2]}, {"params": params[1::2]}]
+
+
+def agree(build, layouts, context="", steps=3):
+    sharded, plain = twin_parameters(layouts)
+    ours, theirs = build(two_groups(sharded)), build(two_groups(plain))
+    for optimizer in (ours, theirs):
+        take_steps(optimizer, range(steps))
+    assert_same(sharded, plain, context=context)
+    if hasattr(ours, "eval"):
+        ours.eval()
+        theirs.eval()
+        assert_same(sharded, plain, context=context)
+
+
+def layouts_for(name):
+    return [layout for layout in LAYOUTS if takes(name, layout[0])]
+
+
+def every_implementation_agrees(name, settings):
+    if not takes_dense_gradients(name):
+        with pytest.raises(RuntimeError, match="does not support dense gradients"):
+            take_steps(make(name, twin_parameters(LAYOUTS[:1])[0]), range(1))
+        return
+    for each in settings:
+        for implementation in IMPLEMENTATIONS:
+            keywords = each | {"implementation": implementation}
+            agree(
+                lambda groups, k=keywords: make(name, groups, **k),
+                layouts_for(name),
+                keywords,
+            )
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_shards_give_the_result_of_whole_tensors(pair, name):
+    settings = [{}]
+    if WIDE and name in SPECS:
+        settings = configurations(algorithm(name), class_of(name), 3)
+    pair(every_implementation_agrees, name, settings)
+
+
+def capturable_agrees(name):
+    agree(lambda groups: make(name, groups, capturable=True), layouts_for(name))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Extremes", "Gram"])
+def test_capturable_steps_on_shards(pair, name):
+    pair(capturable_agrees, name)
+
+
+def misplaced_gradients_agree(name):
+    layouts = [((5, 4), Shard(0)), ((5, 4), Replicate()), ((5, 4), Shard(1))]
+    sharded, plain = twin_parameters(layouts)
+    ours, theirs = make(name, sharded), make(name, plain)
+    for seed in range(4):
+        shares = random_tensors([(5, 4)] * 2, seed, torch.float64)
+        for p, q in zip(sharded, plain, strict=True):
+            q.grad = sum(shares)
+            p.grad = DTensor.from_local(shares[dist.get_rank()], mesh(), [Partial()])
+            if seed == 2:
+                p.grad = placed(q.grad, Shard(1))
+        ours.step()
+        theirs.step()
+    assert_same(sharded, plain)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Gram"])
+def test_partial_and_otherwise_placed_gradients_are_redistributed(pair, name):
+    pair(misplaced_gradients_agree, name)
+
+
+def inspection_agrees():
+    updates = []
+    for params in twin_parameters(LAYOUTS):
+        optimizer = make("Lamb", params)
+        take_steps(optimizer, range(2))
+        updates.append(optimizer.inspect(params[3])["update"])
+    assert_same(updates[:1], updates[1:])
+
+
+def test_inspect_shows_the_whole_parameter(pair):
+    pair(inspection_agrees)
+
+
+def a_nan_spreads_as_in_one_process():
+    sharded, plain = twin_parameters([((4, 2), Shard(0))])
+    for row in (0, 3):
+        grad = torch.ones(4, 2, dtype=torch.float64)
+        grad[row, 0] = math.nan
+        sharded[0].grad = placed(grad, Shard(0))
+        with torch.no_grad():
+            sharded[0].fill_(1)
+        make("Extremes", sharded).step()
+        assert whole(sharded[0]).isnan().all()
+
+
+def test_a_nan_on_one_rank_reaches_the_maximum_of_both(pair):
+    pair(a_nan_spreads_as_in_one_process)
+
+
+def collectives(name, copies, **keywords):
+    layouts = [((6, 4), Shard(0)), ((5, 7), Shard(0)), ((4, 6), Shard(1))] * copies
+    optimizer = make(name, two_groups(twin_parameters(layouts)[0]), **keywords)
+    take_steps(optimizer, range(2))
+    return collectives_of_a_step(optimizer)
+
+
+def collectives_are_few(name):
+    if not takes_dense_gradients(name):
+        return
+    rule = class_of(name).rule
+    # A stage's sums travel together, and so do its maxima.
+    kinds = [
+        {
+            output.action == "amax"
+            for output in stage.outputs
+            if output.action != "store"
+        }
+        for stage in rule.stages
+    ]
+    most = {"element": 0, "matrix": 2}.get(rule.reach, sum(map(len, kinds)))
+    for implementation in IMPLEMENTATIONS if WIDE else [None]:
+        found = collectives(name, 3, implementation=implementation)
+        assert len(found) <= most, (implementation, found)
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_no_collective_for_an_elementwise_spec_and_else_one_a_stage(pair, name):
+    pair(collectives_are_few, name)
+
+
+def collectives_are_counted():
+    assert len(collectives("Adafactor", 1)) == len(collectives("Adafactor", 4)) == 2
+    assert len(collectives("Muon", 1)) == len(collectives("Muon", 4)) == 2
+
+
+def test_the_number_of_collectives_does_not_grow_with_the_tensors(pair):
+    pair(collectives_are_counted)
+
+
+def local_shards_take_the_kernel():
+    optimizer = make("AdamW", twin_parameters(LAYOUTS)[0])
+    take_steps(optimizer, range(3))
+    assert set(optimizer.routes().values()) == {("native", "")}
+    with mock.patch(
+        "optgen.optim._runtime.core.engine.Plan", side_effect=AssertionError
+    ):
+        take_steps(optimizer, range(3, 5))
+
+
+def test_an_elementwise_spec_runs_its_kernel_on_shards_and_keeps_its_plan(pair):
+    pair(local_shards_take_the_kernel)
+
+
+def matrices_are_shared_out(shapes, grouped):
+    params = twin_parameters([(shape, Shard(0)) for shape in shapes])[0]
+    optimizer = make("Muon", [{"params": [p]} for p in params] if grouped else params)
+    take_steps(optimizer, range(1))
+    set_gradients(optimizer, 1)
+    with mock.patch.object(
+        gathering, "_own_matrices", wraps=gathering._own_matrices
+    ) as spy:
+        optimizer.step()
+    assert sum(len(call.args[1]) for call in spy.call_args_list) == len(shapes) // 2
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["one group", "a group each"])
+@pytest.mark.parametrize(
+    "shapes", [[(6, 4)] * 4, [(6, 4), (4, 6), (5, 5), (7, 3)]], ids=["alike", "unlike"]
+)
+def test_each_rank_steps_half_of_the_matrices(pair, shapes, grouped):
+    pair(matrices_are_shared_out, shapes, grouped)
+
+
+def waves_agree():
+    with mock.patch("optgen.optim._runtime.sharded.exchange.GATHERED_AT_ONCE", 1):
+        agree(lambda groups: make("Gram", groups), layouts_for("Gram"))
+        assert len(collectives("Gram", 3)) > 2
+
+
+def test_large_matrices_are_gathered_a_few_at_a_time(pair):
+    pair(waves_agree)
+
+
+def replicas_round_alike(name, keywords):
+    torch.manual_seed(dist.get_rank())
+    layouts = [((70, 64), Replicate()), ((70, 64), None)]
+    params = twin_parameters(layouts, torch.bfloat16)[0]
+    take_steps(make(name, params, **keywords), range(3))
+    for p in params:
+        here = (p.to_local() if isinstance(p, DTensor) else p).detach().float()
+        first = here.clone()
+        dist.broadcast(first, 0)
+        assert torch.equal(here, first)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+@pytest.mark.parametrize(
+    "keywords",
+    [{"rounding": "stochastic"}, {"rounding": "kahan", "state_dtype": torch.int8}],
+    ids=["stochastic", "kahan and int8"],
+)
+def test_replicas_round_alike_whatever_their_seeds(pair, name, keywords):
+    pair(replicas_round_alike, name, keywords)
