@@ -107,7 +107,7 @@ def test_fused_agrees_when_inductor_compiles_it(name, device):
             "addcdiv_(p, m, v_hat, value=-s.",
         ),
         ("fused", "(m_1 / (torch.sqrt(", "(-m_1 / (torch.sqrt("),
-        ("native", "real p_3 = p_2 - ", "real p_3 = p_2 + "),
+        ("native", "real p_2 = p_1 - ", "real p_2 = p_1 + "),
     ],
 )
 def test_a_planted_wrong_sign_is_caught(implementation, right, wrong, dtype):

@@ -60,6 +60,12 @@ def test_local_shard_and_the_marks_of_flattening(tmp_path):
     assert private.is_flattened(FlatParameter(part)) and not private.is_flattened(part)
 
 
+def test_set_grad_enabled():
+    with torch.no_grad():
+        private.set_grad_enabled(True)
+        assert torch.is_grad_enabled()
+
+
 def test_is_fake():
     with FakeTensorMode():
         fake = torch.zeros(1)
@@ -77,6 +83,12 @@ def test_mark_length_dynamic():
     assert len(graphs) == 1
 
 
+def test_is_forced_eager():
+    for stance in ("force_eager", "default"):
+        with torch.compiler.set_stance(stance):
+            assert compiler.is_forced_eager() == (stance == "force_eager")
+
+
 def test_inductor_cpp_obstacle():
     assert compiler.inductor_cpp_obstacle() is None
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
@@ -85,9 +97,20 @@ def test_inductor_cpp_obstacle():
 
 def test_inductor_compile():
     graph = torch.fx.symbolic_trace(lambda x: (x.view(-1),))
-    assert compiler.inductor_compile(graph, [torch.ones(1, 2)], {})(torch.ones(1, 2))[
-        0
-    ].tolist() == [1, 1]
+    compiled = compiler.inductor_compile(graph, [torch.ones(1, 2)])
+    assert compiled(torch.ones(1, 2))[0].tolist() == [1, 1]
+
+
+def test_inductor_compile_bare():
+    def store(x, y):
+        x.copy_(y)
+        return ()
+
+    x, y = torch.zeros(2), torch.ones(2)
+    with torch.no_grad():
+        compiler.inductor_compile_bare(torch.fx.symbolic_trace(store), [x, y])([x, y])
+    # Autograd's wrappers would have counted a new version.
+    assert x.tolist() == [1, 1] and x._version == 0
 
 
 def test_only_a_store_from_an_overwritten_input_gets_a_clone():

@@ -9,7 +9,7 @@ addmm(a, b, c, r, s) r a + s (b @ c)
 
 from collections.abc import Callable, Iterator
 
-from optgen.ir.build import elementwise
+from optgen.ir.build import elementwise, where
 from optgen.ir.nodes import ONE, Kind, Node, make
 
 
@@ -88,6 +88,16 @@ REWRITES: tuple[Callable[[Node], Node | None], ...] = (
     add_scaled,
     addmm,
 )
+
+
+def without_select(node: Node) -> Node:
+    """For kernels: `s * x if test else x` as `(s if test else 1) * x`, bit for bit."""
+    if node.op == "where" and node.kind is Kind.PARAM:
+        test, (scale, scaled), plain = node.args[0], _scaled(node.args[1]), node.args[2]
+        if test.kind is Kind.HOST and scaled is plain:
+            always = test is elementwise("ne", scale, ONE)
+            return make("mul", scale if always else where(test, scale, ONE), plain)
+    return node
 
 
 def rewritten(node: Node) -> Node:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from optgen.compiler import module_source
 from optgen.errors import OptgenError
-from optgen.optim._runtime.fused import compiled
+from optgen.optim._runtime.fused import torch_private
 from tests.compiler.helpers import assert_agrees, load
 from tests.compiler.random_specs import mutated, random_settings, random_spec
 
@@ -58,7 +58,7 @@ def test_fused_agrees_with_the_reference_when_inductor_compiles_it(tmp_path, ind
     chosen = random_settings(random)
     dtype = random.choice([torch.float32, torch.float32, torch.float64])
     with mock.patch.object(
-        compiled, "inductor_compile", wraps=compiled.inductor_compile
+        torch_private, "_inductor_options", wraps=torch_private._inductor_options
     ) as inductor:
         ran = agrees_or_is_refused(load(tmp_path, text), chosen, dtype)
     assert inductor.called or not ran

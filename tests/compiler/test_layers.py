@@ -7,7 +7,7 @@ from collections import Counter
 from optgen import runtime_index
 from tests.support import ROOT
 
-LAYERS = """runtime errors limits operations kernel_text runtime_index language spec ir
+LAYERS = """runtime templates errors limits operations kernel_text runtime_index language spec ir
 backends output pickling compiler specs targets package optim checking explaining
 measuring cli __main__ frozen""".split()
 """A module may import from its own layer and from those before it."""

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from optgen.backends.checks import check_functions
 from optgen.compiler import analyse
-from optgen.runtime.rule import Facts
+from optgen.optim._runtime.core.terms import Facts
 from tests.compiler.helpers import load
 from tests.support import ROOT, make, optimizer_class
 

@@ -6,9 +6,9 @@ import operator
 import pytest
 import sympy
 
-from optgen.ir.build import elementwise
+from optgen.ir.build import elementwise, where
 from optgen.ir.nodes import ONE, Kind, make
-from optgen.ir.rewrites import REWRITES
+from optgen.ir.rewrites import REWRITES, without_select
 from optgen.ir.simplify import gather_scalars
 from optgen.ir.statements import Let
 
@@ -89,3 +89,15 @@ def test_gathering_scalars_keeps_a_product():
             if node.kind is Kind.PARAM:
                 (let,) = gather_scalars((Let(a, node),))
                 assert meaning(let.value) == meaning(node), node
+
+
+@pytest.mark.parametrize("holds", [True, False])
+def test_a_select_between_a_value_and_its_multiple_becomes_a_product(holds):
+    (s, c), (x,) = variables("sc", Kind.HOST), variables("x", Kind.PARAM)
+    select = where(elementwise("ne", c, ONE), elementwise("mul", s, x), x)
+    factor, value = without_select(select).args
+    arm = 1 if holds else 2
+    assert factor.args[0] is select.args[0]
+    assert meaning(factor.args[arm]) * meaning(value) == meaning(select.args[arm])
+    other = where(select.args[0], elementwise("add", s, x), x)
+    assert without_select(other) is other

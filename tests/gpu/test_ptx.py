@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from optgen import State, amax, mean, optimizer
-from optgen.backends.triton import shared_triton
 from optgen.operations import OPERATIONS
+from optgen.optim._runtime.native.shared_text import TRITON_HEADER
 from optgen.optim._runtime.native_triton import kernels as triton_kernels
-from optgen.optim._runtime.native_triton.programs import Program, triton_kernel
+from optgen.optim._runtime.native_triton.programs import TritonProgram, triton_kernel
 from tests.gpu.support import Extremes, assert_same, busy_settings, sampled
 from tests.support import WIDE, algorithm, make, random_tensors, take_steps
 
@@ -171,12 +171,12 @@ def test_every_function_compiles_and_gives_torchs_values(dtype, compiled):
         if row.triton[0].isalpha() and row.arity < 3:
             lines.append(row.triton.format("tl.abs(x)", "y"))
             expected.append(getattr(torch, row.name)(*(a.abs(), b)[: row.arity]))
-    source = f"""{shared_triton()}
+    source = f"""{TRITON_HEADER}
 def stage_0(a, b):
     i = tl.arange(0, TILE)
     x, y = tl.load(a + i, mask=i < 64), tl.load(b + i, mask=i < 64)
     tl.store(a + i, {" + ".join(lines)}, mask=i < 64)
 """
-    program = Program(source, 0, dtype, (), (), (torch.Tensor, torch.Tensor))
+    program = TritonProgram(source, 0, dtype, (), (), (torch.Tensor, torch.Tensor))
     triton_kernels.launch_program(program, 1, [a, b], a.device)
     torch.testing.assert_close(a, sum(expected))

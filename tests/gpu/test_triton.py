@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from optgen.backends.triton import shared_triton
 from optgen.checking.agreement import DTYPES, disagreement
 from optgen.checking.configurations import configurations
 from optgen.optim._runtime.native_triton import kernels as triton_kernels
@@ -157,10 +156,6 @@ def test_maxima_ignore_the_tail_and_keep_a_nan(triton_device):
         optimizer.step()
     assert_same(*optimizers)
     assert [bool(p.isnan().all()) for p in params_of(optimizer)] == [False, True, False]
-
-
-def test_the_shared_text_fits_in_a_triple_quoted_string():
-    assert "\\" not in shared_triton() and '"""' not in shared_triton()
 
 
 def test_one_launch_steps_all_tensors_and_bumps_versions(triton_device, launches):

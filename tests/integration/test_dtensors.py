@@ -149,7 +149,7 @@ def collectives_are_few(name):
             for output in stage.outputs
             if output.action != "store"
         }
-        for stage in rule.stages
+        for stage in rule.stages.each
     ]
     most = {"element": 0, "matrix": 2}.get(rule.reach, sum(map(len, kinds)))
     for implementation in IMPLEMENTATIONS if WIDE else [None]:

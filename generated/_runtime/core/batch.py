@@ -100,6 +100,10 @@ class Batch:
         self.whole_sizes = [p.numel() * width for p in params]
         self.sizes = [self.placement.local(p).numel() * width for p in params]
         """Each parameter's number of real elements, here on this rank."""
+        self.operand_keys = (
+            len(traits.keys) - len(self.small_shapes) - ("step" in traits.keys)
+        )
+        """How many of the keys are those of operands, which come first."""
         self._getters = list(map(itemgetter, traits.keys))
 
         self.fingerprint: Fingerprint | None = None

@@ -6,6 +6,8 @@
 
 import torch
 
+from .torch_private import set_grad_enabled
+
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
@@ -19,11 +21,11 @@ class StepModes:
     def __enter__(self) -> None:
         self._grad_enabled = torch.is_grad_enabled()
         self._casting = list(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
-        torch.set_grad_enabled(self._differentiable)
+        set_grad_enabled(self._differentiable)
         for device_type in self._casting:
             torch.set_autocast_enabled(device_type, False)
 
     def __exit__(self, *_: object) -> None:
-        torch.set_grad_enabled(self._grad_enabled)
+        set_grad_enabled(self._grad_enabled)
         for device_type in self._casting:
             torch.set_autocast_enabled(device_type, True)

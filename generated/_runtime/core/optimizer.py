@@ -14,7 +14,7 @@ from torch import Tensor
 from .admission import check_new_group
 from .checkpoints import read_checkpoint
 from .choosing import Preference, read_preference
-from .engine import Engine, Scaling, in_turns, requests_of
+from .engine import Engine, in_turns, requests_of
 from .modes import StepModes
 from .options import check_group, group_defaults, with_numbers
 from .rule import Rule
@@ -96,10 +96,10 @@ class CoreOptimizer(torch.optim.Optimizer):
             self.__check_capture()
         if not self.engine.plans:
             self.__warn_if_flattened()
-        scaling = Scaling(attributes.get("grad_scale"), attributes.get("found_inf"))
+        scaling = attributes.get("grad_scale"), attributes.get("found_inf")
         with StepModes(bool(self.defaults.get("differentiable"))):
             for requests in in_turns(requests_of(groups)):
-                self.engine.step(groups, requests, self.state, scaling)
+                self.engine.step(groups, requests, self.state, *scaling)
 
     def __check_capture(self) -> None:
         """A CUDA graph would replay the step count that it saw, with no error."""

@@ -5,6 +5,7 @@
 """Arithmetic on Python floats and on tensors alike.
 
 Floats follow IEEE 754 here, as tensors do: an infinity or a NaN, never an exception.
+The commonest functions test for Python's types first, as `isinstance(x, Tensor)` is slow.
 """
 
 import copy
@@ -40,15 +41,18 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def number(value: Value) -> Value:
     """A hyperparameter for arithmetic. None gives NaN, in an arm that is not taken."""
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor):
         return value.reshape(()).to(widest_dtype(value.device))
     return math.nan if value is None else float(value)
 
 
 def item(values: Any, index: Value) -> Any:
-    if values is None or not -len(values) <= index < len(values):
+    try:
+        return None if values is None else values[int(index)]
+    except (IndexError, ValueError, OverflowError):  # The last two: NaN and infinity.
         return None
-    return values[int(index)]
 
 
 def size(shape: tuple[int, ...], index: Value) -> float:
@@ -57,6 +61,8 @@ def size(shape: tuple[int, ...], index: Value) -> float:
 
 
 def truth(value: Any) -> Value:
+    if type(value) is bool:
+        return value
     return value != 0 if isinstance(value, Tensor) else bool(value)
 
 
@@ -83,7 +89,7 @@ def negate(a: Value) -> Value:
 
 def where(test: Value, a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
     """`a if test else b`. Where neither is a tensor, the result has `dtype`."""
-    if not isinstance(test, Tensor):
+    if type(test) is bool or not isinstance(test, Tensor):
         return a if test else b
     if test.ndim == 0 and test.is_cpu and torch.is_grad_enabled():
         # Autograd would let a NaN through from the arm that is not taken.
@@ -127,9 +133,10 @@ def _by_torch(name: str, a: Value, b: Value) -> Value:
 
 
 def divide(a: Value, b: Value) -> Value:
-    if isinstance(b, Tensor) or b != 0:
+    try:
         return a / b
-    return a * math.copysign(math.inf, b)
+    except ZeroDivisionError:
+        return a * math.copysign(math.inf, b)
 
 
 def square(a: Value) -> Value:
@@ -143,7 +150,8 @@ def sqrt(a: Value) -> Value:
 
 
 def power(a: Value, b: Value) -> Value:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
+    floats = type(a) is type(b) is float
+    if not floats and (isinstance(a, Tensor) or isinstance(b, Tensor)):
         return a**b
     try:
         return math.pow(a, b)

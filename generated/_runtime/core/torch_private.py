@@ -4,6 +4,7 @@
 # optgen-stamp: {"code": "3a7791a934ad0c8e", "comments": "c09c4da4"}
 """The private names of torch that the core and its extras use, but for `_foreach_*`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,9 +14,21 @@ from torch import Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+set_grad_enabled = torch._C._set_grad_enabled
+"""`torch.set_grad_enabled`, without the cost of its context manager."""
+
+
 def outside_dynamo(function: _Function) -> _Function:
-    """`torch.compiler.disable`, but it imports Dynamo only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """`torch.compiler.disable`, at no cost where Dynamo is not running."""
+    disabled = torch._disable_dynamo(function)
+    callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        running = torch.compiler.is_compiling() or callback() is not None
+        return (disabled if running else function)(*arguments)
+
+    return call  # type: ignore[return-value]
 
 
 def same_metadata(tensors: Sequence[Tensor]) -> Callable[..., bool]:

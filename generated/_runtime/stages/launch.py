@@ -4,6 +4,7 @@
 # optgen-stamp: {"code": "036ffeea3dda417c", "comments": "663c18f3"}
 """What a stage is, and what a kernel is told in order to run one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -55,7 +56,7 @@ class Stage:
     outputs: tuple[Output, ...]
     switches: tuple[int, ...] = ()
 
-    @property
+    @functools.cached_property
     def stores(self) -> bool:
         return self.outputs[0].action is Action.STORE
 

@@ -31,6 +31,7 @@ def _signature(traits: Traits) -> tuple[str, list[str]]:
     rest = [a for a in full.arguments[2:] if a.partition(":")[0] not in left_out]
     # Any number may be a tensor, but only a learning rate commonly is.
     rest = [a if a.startswith("lr:") else _without_tensors(a) for a in rest]
+    rest = [a.replace(": ImplementationName", ": str") for a in rest]
     return full.self_name, [full.self_name, "params: Iterable[Any]", *rest]
 
 

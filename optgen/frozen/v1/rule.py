@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .scalars import Value
 from .stacks import Dim
@@ -112,10 +111,7 @@ class Rule:
         self.shared = [s for s in self.states if s.shape == "shared"]
 
     def check(self, when: str, group: Group, facts: Facts) -> None:
-        if when == "arguments" and when in self.checks:
-            with _UnknownIsTrue():
-                self.checks[when](group, facts)
-        elif when in self.checks:
+        if when in self.checks:
             self.checks[when](group, facts)
 
     def check_groups_agree(self, groups: Sequence[Group]) -> None:
@@ -155,14 +151,3 @@ def violated(condition: Value) -> bool:
     ):
         return False
     return not condition
-
-
-class _UnknownIsTrue(TorchFunctionMode):
-    """Lets `if not lr >= 0` pass a tensor that holds no value."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.__bool__:
-            return not violated(args[0])
-        return func(*args, **(kwargs or {}))

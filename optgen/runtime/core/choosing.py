@@ -47,7 +47,7 @@ def read_preference(rule: Rule, arguments: Mapping[str, Any]) -> Preference:
         raise RuntimeError(
             f"`{name}` does not support `differentiable`; only `single` does"
         )
-    generated = _by_name(rule)
+    generated = _generated(rule)
     if name and name not in generated:
         raise ValueError(
             f"{rule.name} was generated without {name!r}; it has {', '.join(generated)}"
@@ -55,19 +55,19 @@ def read_preference(rule: Rule, arguments: Mapping[str, Any]) -> Preference:
     return Preference("single" if differentiable else name, bool(fused) and not name)
 
 
-def _by_name(rule: Rule) -> dict[str, Implementation]:
+def _generated(rule: Rule) -> dict[str, Implementation]:
     return {each.name: each for each in rule.implementations}
 
 
 def eager_implementation(rule: Rule, name: str) -> Implementation:
     """The one of that name if it was generated; else single; else the stages, eagerly."""
-    generated = _by_name(rule)
+    generated = _generated(rule)
     chosen: Implementation = generated.get(name, generated.get("single", rule.stages))
     return chosen
 
 
 def choose(rule: Rule, preference: Preference, device: torch.device) -> Implementation:
-    generated, name = _by_name(rule), preference.name
+    generated, name = _generated(rule), preference.name
     if name == "single":
         return eager_implementation(rule, name)
     if name in generated and not (name == "native" and device.type == "meta"):

@@ -53,7 +53,7 @@ def mended_step(rule: Rule, step: Any, p: Tensor, group: Group) -> Entry:
             return {}
         dtype = step.dtype if usable else torch.float32
         return {"step": plain.reshape(()).to(p.device, dtype)}
-    if usable and step.is_cpu:
-        if step.dtype is torch.float64 or step.item() < LAST_FLOAT32_STEP:
-            return {}
+    goes_on = step.dtype is torch.float64 or step.item() < LAST_FLOAT32_STEP
+    if usable and step.is_cpu and goes_on:
+        return {}
     return {"step": new_step(step.item(), kind, p, group)}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import MutableMapping, Sequence
 from operator import attrgetter, is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,16 +23,6 @@ _NO_ENTRY: Entry = {}
 _grad = attrgetter("grad")
 
 
-class Scaling(NamedTuple):
-    """What a GradScaler leaves for the step to do."""
-
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | None = None
-
-
-_UNSCALED = Scaling()
-
-
 class Engine:
     def __init__(
         self, rule: Rule, preference: Preference, process_group: Any = None
@@ -48,23 +38,27 @@ class Engine:
         groups: Sequence[Group],
         requests: Sequence[Request],
         state: State,
-        scaling: Scaling = _UNSCALED,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
     ) -> None:
-        """Steps the `requests` together. Everything that may fail comes before any change."""
+        """Steps the `requests` together. Everything that may fail comes before any change.
+
+        The last two arguments are what a GradScaler leaves for the step to do.
+        """
         rule, skip = self.rule, None
-        if scaling.found_inf is not None:
+        if found_inf is not None:
             if all(group.get("capturable") for group in groups):
-                skip = scaling.found_inf.reshape(()) != 0
-            elif scaling.found_inf.item():
+                skip = found_inf.reshape(()) != 0
+            elif found_inf.item():
                 return
-        shared = {info.key: groups[0][info.key] for info in rule.shared}
+        shared = {x.key: groups[0][x.key] for x in rule.shared} if rule.shared else {}
         new_shared: dict[str, Value] = {}
         jobs: list[Job] = []
         fresh: list[tuple[Request, Plan, list[Job]]] = []
         for number, request in enumerate(requests):
             if not request.params:
                 continue
-            settings = self._settings(request, scaling.grad_scale)
+            settings = self._settings(request, grad_scale)
             step = GroupStep(number, *settings, skip, shared, new_shared)
             entries = _entries_of(state, request.params)
             plan = self.plans.get(request.positions[0])
@@ -92,7 +86,13 @@ class Engine:
             _share(shared | new_shared, groups, jobs[0].step.group)
         for request, plan, _ in fresh:
             if plan.repeated:
-                self.step(groups, [request.subset(plan.repeated)], state, scaling)
+                self.step(
+                    groups,
+                    [request.subset(plan.repeated)],
+                    state,
+                    grad_scale,
+                    found_inf,
+                )
 
     def _settings(
         self, request: Request, grad_scale: Tensor | None

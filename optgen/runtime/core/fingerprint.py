@@ -1,6 +1,7 @@
 """The one check that guards every use of a raw pointer."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,12 +43,15 @@ class Fingerprint:
         freed = gradients.count(0) != self._empty_gradients
         return not freed and addresses == self._addresses
 
+    @functools.cached_property
+    def _written(self) -> set[int]:
+        start, stop = self._gradients.start, self._gradients.stop
+        return {*self._addresses[:start], *self._addresses[stop:]} - {0}
+
     @property
     def gradient_is_state(self) -> bool:
         """Whether some gradient starts where a parameter or a state does."""
-        start, stop = self._gradients.start, self._gradients.stop
-        written = {*self._addresses[:start], *self._addresses[stop:]} - {0}
-        return not written.isdisjoint(self.gradient_addresses)
+        return not self._written.isdisjoint(self.gradient_addresses)
 
 
 def cells_of(numbers: Sequence[Tensor]) -> list[Any]:

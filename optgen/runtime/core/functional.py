@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .batch import Request
 from .choosing import read_preference
-from .engine import Engine, Scaling
+from .engine import Engine
 from .keywords import CHOOSING_KEYWORDS, TORCH_KEYWORDS
 from .modes import StepModes
 from .options import check_numbers, initial_shared
@@ -16,8 +16,9 @@ from .rule import Rule
 from .terms import Entry, Group
 from .torch_private import outside_dynamo
 
+_SCALING = ("grad_scale", "found_inf")
 _IGNORED_HINTS = ("has_complex", "has_sparse_grad")
-_OPTIONS = {*TORCH_KEYWORDS, *CHOOSING_KEYWORDS, *Scaling._fields, *_IGNORED_HINTS}
+_OPTIONS = {*TORCH_KEYWORDS, *CHOOSING_KEYWORDS, *_SCALING, *_IGNORED_HINTS}
 _engine_for = functools.cache(Engine)
 
 
@@ -59,8 +60,7 @@ def functional_step(
     }
     with StepModes(bool(options.get("differentiable"))):
         request = Request(group, list(params), list(grads), range(len(params)))
-        scaling = Scaling(*map(options.get, Scaling._fields))
-        engine.step([group], [request], state, scaling)
+        engine.step([group], [request], state, *map(options.get, _SCALING))
         for key, column in states.items():
             _update_column(column, key, [state[p].get(key) for p in params])
     shared.update({info.key: group[info.key] for info in rule.shared})

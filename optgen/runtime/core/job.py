@@ -102,9 +102,10 @@ class Job:
             torch.autograd.graph.increment_version(self.params)
 
     def mark_written(self) -> None:
-        """Tells autograd that a kernel has written the parameters and states."""
+        """Tells autograd that a kernel has written the operands."""
         count = len(self.sizes)
-        written = self.tensors[:count] + self.tensors[2 * count :]
+        stop = (2 + self.batch.operand_keys) * count
+        written = self.tensors[:count] + self.tensors[2 * count : stop]
         torch.autograd.graph.increment_version(written)
 
     def column(self, key: str) -> list[Tensor]:

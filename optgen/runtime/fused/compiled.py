@@ -9,40 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .torch_private import inductor_compile
+from .torch_private import inductor_compile_bare
 
 _serials = itertools.count()
 
 
 def compiled_function(
-    function: Any,
-    name: str,
-    on_graph: Callable[..., None] | None = None,
-    **options: Any,
+    function: Any, name: str, backend: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """`on_graph` is given each traced graph, its example inputs, and its compiled form."""
-
-    def backend(graph: Any, examples: list[Any]) -> Callable[..., Any]:
-        # Without dynamic threads, a small first tensor would fix the kernel at one thread.
-        settings = {"cpp.dynamic_threads": True, **options}
-        compiled = inductor_compile(graph, examples, settings)
-        if on_graph:
-            on_graph(graph, examples, compiled)
-        return compiled
-
     # Dynamo counts recompilations, and remembers sizes, by code object and by name.
     code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")
     own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
     return torch.compile(own, fullgraph=True, backend=backend)
-
-
-def _is_compiling() -> bool:
-    return torch.compiler.is_compiling()
-
-
-def compiler_is_on() -> bool:
-    """False under `torch.compiler.set_stance("force_eager")` and its like."""
-    return bool(torch.compile(_is_compiling, backend="eager")())
 
 
 class DirectGraph:
@@ -51,7 +29,7 @@ class DirectGraph:
     for each tensor's being flat and as long as the length that it was traced with."""
 
     def __init__(self, function: Callable[[Sequence[Any]], None], name: str) -> None:
-        self._traced = compiled_function(function, name, self._keep, size_asserts=False)
+        self._traced = compiled_function(function, name, self._compile)
         self._examples: Sequence[Any] = ()
         self._graphs: list[tuple[Callable[..., Any], Any]] = []
         self.graph: Callable[[Sequence[Any]], object] | None = None
@@ -71,12 +49,10 @@ class DirectGraph:
             )
         if self._graphs:
             compiled, pick = self._graphs[0]
-            self.graph = lambda arguments: compiled(*pick(arguments))
+            self.graph = lambda arguments: compiled(list(pick(arguments)))
 
-    def _keep(
-        self, graph: Any, inputs: list[Any], compiled: Callable[..., Any]
-    ) -> None:
-        """Notes, for each input of the graph, which argument it is."""
+    def _compile(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+        """Also notes, for each input of the graph, which argument it is."""
         nodes = graph.graph.find_nodes(op="placeholder")
         pairs = [
             (x, n.meta["example_value"]) for x, n in zip(inputs, nodes, strict=True)
@@ -91,4 +67,7 @@ class DirectGraph:
         keys = (
             id(x) if isinstance(x, Tensor) else lengths[str(fake)] for x, fake in pairs
         )
-        self._graphs.append((compiled, itemgetter(*map(places.__getitem__, keys))))
+        pick = itemgetter(*map(places.__getitem__, keys))
+        compiled = inductor_compile_bare(graph, inputs)
+        self._graphs.append((compiled, pick))
+        return lambda *inputs: compiled(list(inputs))

@@ -22,7 +22,7 @@ from ..stages.launch import Launch
 from ..stages.torch_kernels import TorchKernels, on_cpu
 from .compiled import compiled_function
 from .slots import SlotKernels
-from .torch_private import inductor_cpp_obstacle, mark_length_dynamic
+from .torch_private import inductor_compile, inductor_cpp_obstacle, mark_length_dynamic
 
 
 class Fused:
@@ -66,7 +66,8 @@ def _launch_compiled(launch: Launch) -> None:
 @functools.cache
 def _guarded_kernel(variant: Variant, *_: Any) -> Callable[..., Any]:
     """The other arguments are what else would make Dynamo compile again."""
-    return compiled_function(kernel_function(variant), variant.stage.function.__name__)
+    name = variant.stage.function.__name__
+    return compiled_function(kernel_function(variant), name, inductor_compile)
 
 
 class GuardedKernels(TorchKernels):

@@ -17,8 +17,8 @@ from ..core.operands import GRAD, Operand
 from ..core.strides import flat
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.torch_kernels import TorchKernels
-from .compiled import DirectGraph, compiler_is_on
-from .torch_private import mark_length_dynamic
+from .compiled import DirectGraph
+from .torch_private import is_forced_eager, mark_length_dynamic
 
 SLOTS = 4
 """More slots would save little time in a step, and each adds a second to compiling."""
@@ -60,7 +60,7 @@ class _SlotKernel:
         return list(chain.from_iterable(slots))
 
     def function(self) -> Callable[[Sequence[Any]], object]:
-        if not compiler_is_on():
+        if is_forced_eager():
             return self._eager
         if self._direct.graph is None:
             self._direct.trace(*map(self._example, _TRACED_LENGTHS))
@@ -75,7 +75,14 @@ class _BatchSlots:
 
     def __init__(self, batch: Batch) -> None:
         self.functions: dict[_SlotKernel, Callable[[Sequence[Any]], object]] = {}
+        self._row_major: bool | None = None
         self._aliases: dict[int, list[Tensor]] = {}
+
+    def flatten(self, operand: Operand) -> Callable[[Tensor], Tensor]:
+        """The quickest way to flat views of the gradients, whose strides do not change."""
+        if self._row_major is None:
+            self._row_major = all(x.is_contiguous() for x in operand.data)
+        return torch.flatten if self._row_major else flat
 
     def aliases(self, operand: Operand) -> list[Tensor]:
         """Flat tensors over the operand's memory. A view takes as long to make as a small
@@ -127,7 +134,7 @@ class SlotKernels(TorchKernels):
                 list(map(flat, operand.data)) if job.adapted else kept.aliases(operand)
             )
         # Inductor assumes that no two inputs share memory, as a gradient and a state may.
-        shares = (
-            job.batch.fingerprint is None or job.batch.fingerprint.gradient_is_state
-        )
-        return [flat(x.clone() if shares else x) for x in operand.data]
+        fingerprint = job.batch.fingerprint
+        if not fingerprint or fingerprint.gradient_is_state:
+            return [flat(x.clone()) for x in operand.data]
+        return list(map(flat if job.adapted else kept.flatten(operand), operand.data))

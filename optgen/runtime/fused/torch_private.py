@@ -11,6 +11,11 @@ def mark_length_dynamic(tensor: Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def is_forced_eager() -> bool:
+    """Whether `torch.compiler.set_stance("force_eager")` is in force."""
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
 def inductor_cpp_obstacle() -> str | None:
     """Why Inductor cannot build CPU kernels here, if it cannot."""
     from torch._inductor.cpp_builder import get_cpp_compiler
@@ -45,10 +50,7 @@ def _copy_overwritten_sources(graph: Any) -> None:
         overwritten.add(_viewed_node(target))
 
 
-def inductor_compile(
-    graph: Any, examples: list[Any], options: dict[str, Any]
-) -> Callable[..., Any]:
-    """What `torch.compile` does with a graph by default, but that stores get old values."""
+def _inductor_options(**more: Any) -> dict[str, Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class KeepOldValues(CustomGraphPass):
@@ -59,6 +61,36 @@ def inductor_compile(
             """Part of the key of Inductor's cache, so it must change with the pass."""
             return "optgen-keep-old-values-1"
 
-    options = options | {"post_grad_custom_post_pass": KeepOldValues()}
+    # Without dynamic threads, a small first tensor would fix the kernel at one thread.
+    own = {"cpp.dynamic_threads": True, "post_grad_custom_post_pass": KeepOldValues()}
+    return own | more
+
+
+def inductor_compile(graph: Any, examples: list[Any]) -> Callable[..., Any]:
+    """What `torch.compile` does with a graph by default, but that stores get old values."""
+    options = _inductor_options()
     compiled: Callable[..., Any] = torch._inductor.compile(graph, examples, options)
     return compiled
+
+
+def inductor_compile_bare(
+    graph: Any, examples: list[Any]
+) -> Callable[[list[Any]], Any]:
+    """The same for a graph that only stores, as a function of a list of its inputs. It
+    checks no size and leaves out autograd's wrappers, which take most of a call's time.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    bare = []
+
+    def inner(module: Any, inputs: Any, **keywords: Any) -> Any:
+        # With other inputs, or with outputs, the wrappers have work of their own to do.
+        alike = len(inputs) == len(examples) and not module.graph.output_node().args[0]
+        result: Any = compile_fx_inner(module, inputs, **keywords)
+        bare.append(alike and result.current_callable)
+        return result
+
+    options = _inductor_options(size_asserts=False)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        wrapped: Any = compile_fx(graph, examples, inner, options)
+    return bare[0] if len(bare) == 1 and bare[0] else lambda inputs: wrapped(*inputs)

@@ -63,9 +63,8 @@ class InPlace:
             or operand.storage.dtype is not batch.dtype
         ]
         for piece in pieces(job.sizes, limit, together=self.takes_lists):
-            members, start, stop = piece
-            values: list[Any] = [x and x.data[members] for x in job.operands]
-            for operand in job.present if stop else converted:
+            values: list[Any] = [x and x.data[piece.members] for x in job.operands]
+            for operand in job.present if piece.stop else converted:
                 values[operand.index] = _load_piece(job, operand, piece)
             yield piece, values if self.takes_lists else [x and x[0] for x in values]
             for operand in converted:

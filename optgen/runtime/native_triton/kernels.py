@@ -19,7 +19,7 @@ from ..core.storage import FLOATS
 from ..core.uploads import is_capturing, upload, upload_by_value
 from ..stages.launch import Action, Launch, Window
 from ..stages.segments import reduce_segments
-from .programs import TRITON_TILE, Program, triton_kernel
+from .programs import TRITON_TILE, TritonProgram, triton_kernel
 
 
 def triton_on_cpu() -> bool:
@@ -46,7 +46,7 @@ def triton_obstacle(device_type: str) -> str | None:
 
 
 def launch_program(
-    program: Program, tiles: int, arguments: list[Any], device: torch.device
+    program: TritonProgram, tiles: int, arguments: list[Any], device: torch.device
 ) -> None:
     if device.type == "cpu":
         triton_kernel(program, True)[tiles,](*arguments)
@@ -55,7 +55,7 @@ def launch_program(
         triton_kernel(program, False)[tiles,](*arguments, **compile_options(program))
 
 
-def compile_options(program: Program) -> dict[str, Any]:
+def compile_options(program: TritonProgram) -> dict[str, Any]:
     codes = any(storage and storage.blockwise for storage in program.storages)
     return {
         # Each thread then has 128 bits of the narrowest operand.
@@ -145,7 +145,7 @@ def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
 
     storages = tuple(operand.storage if operand else None for operand in operands)
     types = tuple(map(type, arguments))
-    program = Program(
+    program = TritonProgram(
         source, stage.index, batch.dtype, launch.switches, storages, types
     )
     launch_program(program, tables.tiles, arguments, batch.device)

@@ -14,7 +14,7 @@ from ..low_memory.storages import Kahan
 TRITON_TILE = 2048
 
 
-class Program(NamedTuple):
+class TritonProgram(NamedTuple):
     """What a kernel is specialised on, besides the dtypes of its tensor arguments."""
 
     source: str
@@ -26,7 +26,7 @@ class Program(NamedTuple):
     argument_types: tuple[type, ...]
 
 
-def _triton_constants(program: Program, tl: Any) -> dict[str, Any]:
+def _triton_constants(program: TritonProgram, tl: Any) -> dict[str, Any]:
     storages = program.storages
     types = {torch.float64: tl.float64, torch.float32: tl.float32, torch.int8: tl.int8}
     types |= {torch.float16: tl.float16, torch.bfloat16: tl.int16}
@@ -41,7 +41,7 @@ def _triton_constants(program: Program, tl: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def triton_kernel(program: Program, interpreted: bool) -> Any:
+def triton_kernel(program: TritonProgram, interpreted: bool) -> Any:
     """The program as a function of Triton's, which compiles at its first launch."""
     text, tl = program.source, importlib.import_module("triton.language")
     names = _triton_constants(program, tl)

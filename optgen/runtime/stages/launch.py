@@ -1,5 +1,6 @@
 """What a stage is, and what a kernel is told in order to run one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -51,7 +52,7 @@ class Stage:
     outputs: tuple[Output, ...]
     switches: tuple[int, ...] = ()
 
-    @property
+    @functools.cached_property
     def stores(self) -> bool:
         return self.outputs[0].action is Action.STORE
 
