@@ -9,18 +9,13 @@ from optgen.backends.code import Code
 from optgen.backends.kernel import Dialect, Kernel
 from optgen.backends.templates import render
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.nodes import TRUE, Node, Type
+from optgen.ir.nodes import TRUE, Type
 from optgen.ir.stages import Output, Schedule, Stage
-
-
-def _literal(node: Node) -> Code:
-    return Code(f"(real){node.attr!r}", 7)
-
 
 _C = Dialect(
     lambda row: row.c,
     "{0} ? {1} : {2}",
-    literal=_literal,
+    literal=lambda node: Code(f"(real){node.attr!r}", 7),
     reserved=("at", "load", "store", "word", "int32_t"),
 )
 

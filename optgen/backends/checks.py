@@ -13,12 +13,13 @@ from optgen.backends.code import (
     negate,
     python_tuple,
 )
-from optgen.backends.conditions import Conditions, negated
+from optgen.backends.conditions import Conditions
 from optgen.backends.hoisted import HOST_ARGUMENTS, HostWriter, scalar_operation
 from optgen.backends.interface import nullable
 from optgen.backends.names import Names
 from optgen.ir import build
 from optgen.ir.algorithm import SHAPE_FACTS, Algorithm, leaves
+from optgen.ir.build import negated
 from optgen.ir.lower_expressions import Requirement
 from optgen.ir.nodes import TRUE, Node, const, postorder
 from optgen.operations import COMPARISONS
@@ -46,7 +47,7 @@ def must_agree(test: Node) -> tuple[Node, ...]:
 
 
 def field(text: str, names: Names, lines: list[str], suffix: str = "") -> str:
-    """Before Python 3.12, an f-string's fields can hold only some expressions."""
+    """`text` as an f-string's field, through a variable where Python 3.11 needs one."""
     if any(c in text for c in '"\\#{}:!'):
         name = names.fresh("shown")
         lines.append(f"    {name} = {text}")
@@ -90,7 +91,7 @@ def _not_shown(requirement: Requirement, known: dict[Node, Code]) -> list[str]:
 
 
 class _CheckWriter(HostWriter):
-    """These checks run in a step, so they read a tensor only where nothing else decides."""
+    """Writes the checks of a step. They read a tensor only if no other test settles them."""
 
     error = "Unsteppable"
 
@@ -131,8 +132,9 @@ class _CheckWriter(HostWriter):
 class _ArgumentWriter(_CheckWriter):
     """The constructor may read tensors, so it tests its arguments as they were given.
 
-    It takes a tensor that holds no value as true, which must only ever pass a check.
-    So Python's `and` and `or` meet tensors only outside of any `not` or choice.
+    A tensor that holds no value counts as true there, and must never fail a check.
+    A `not` or a choice could turn that true into a failure, so Python's own `and` and
+    `or` are used on tensors only outside of those.
     """
 
     error = "ValueError"

@@ -1,4 +1,4 @@
-"""What is known of a hoisted condition: if it is a Python bool, and how the spec says it."""
+"""Tells whether a hoisted condition may be a tensor, and restates it in the spec's tests."""
 
 import contextlib
 import functools
@@ -6,13 +6,10 @@ import functools
 from optgen.errors import SpecError
 from optgen.ir import build
 from optgen.ir.algorithm import Algorithm, is_flag, leaves
+from optgen.ir.build import negated
 from optgen.ir.guards import Guards, atoms
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, postorder, with_args
 from optgen.operations import COMPARISONS, LOGIC
-
-
-def negated(test: Node) -> Node:
-    return build.elementwise("logical_not", test)
 
 
 class Conditions:
@@ -21,7 +18,7 @@ class Conditions:
     def __init__(self, algorithm: Algorithm, reads_switches: bool = True) -> None:
         self.algorithm, self.reads_switches = algorithm, reads_switches
         self._tensors: dict[Node, bool] = {}
-        # Its own, so that a search cannot use up the spec's limit on conditions.
+        # Separate guards, so that these searches do not count against the spec's limit.
         self._guards = Guards()
         tests = [n.args[0] for n in algorithm.nodes if n.op == "where"]
         self._tests = [
@@ -34,7 +31,7 @@ class Conditions:
         self._restated = {node: node for node in postorder([*self._tests, *asserted])}
 
     def is_read(self, node: Node) -> bool:
-        """Whether this is a switch, even where its hyperparameter is a tensor."""
+        """Whether code reads this switch with `bool`, as its hyperparameter may be a tensor."""
         of_number = node.op == "truth" and not is_flag(node.args[0])
         if not (node.op in COMPARISONS or of_number) or "hyper" not in leaves(node):
             return False

@@ -29,7 +29,7 @@ def uses_stack(lines: Iterable[str]) -> bool:
 
 
 def _is_costly(node: Node) -> bool:
-    """Such work is skipped where it is not needed. Work on scalars is always done."""
+    """Whether `node` works on tensors. Only such work is skipped where it is not needed."""
     return any(n.kind >= Kind.SHAPED for n in (node, *node.args))
 
 
@@ -135,7 +135,7 @@ class GraphWriter:
         return f"{code.within(1)} if {text} else {otherwise}"
 
     def holds(self, test: Node) -> Code:
-        """A hoisted test that is no tensor."""
+        """Code for a hoisted test that is known to be a Python bool."""
         if test.op == "logical_not":
             return negate(self.host(test.args[0]))
         return self.host(test)

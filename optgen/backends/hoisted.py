@@ -98,7 +98,7 @@ class HostWriter:
         wanted = set(roots if named else ())
         for node in nodes:
             code = self.operation(node)
-            # black sets a long condition out well, and its parts have no names.
+            # A condition may be twice as long: black wraps it well, and its parts lack names.
             too_long = len(code.text) > LONGEST_INLINE * (1 + (node.type is Type.BOOL))
             if node in wanted or too_long or self.is_worth_a_name(node, uses[node]):
                 is_part = node.type is Type.BOOL and node not in roots
@@ -111,7 +111,7 @@ class HostWriter:
         return [self.known[root] for root in roots]
 
     def is_worth_a_name(self, node: Node, uses: int) -> bool:
-        # An unpacked hyperparameter leaves its name to the number made of it.
+        # A part of a hyperparameter gets no variable: the number made of it has its name.
         if not node.args or node.op == "item" and node.args[0].op == "hyper":
             return False
         if node in self.algorithm.host_names:

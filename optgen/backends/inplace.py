@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from optgen.backends.code import Code, fill, function, indented, python_tuple
-from optgen.backends.conditions import negated
 from optgen.backends.graph import GraphWriter, uses_stack
 from optgen.backends.names import Names, describe, is_made_up
 from optgen.ir import build
@@ -61,6 +60,16 @@ def _reads(node: Node) -> list[Node]:
     if node.kind is Kind.HOST or node.op == "var":
         return [node] * (node.kind is Kind.PARAM)
     return [variable for arg in node.args for variable in _reads(arg)]
+
+
+def _is_mask(node: Node) -> bool:
+    """Whether `node` computes a condition for each element."""
+    return node.kind is Kind.PARAM and node.type is Type.BOOL and node.op != "var"
+
+
+def _leaves(node: Node) -> list[Node]:
+    """The operands of `node`, with those of each mask in the mask's place."""
+    return [x for arg in node.args for x in (_leaves(arg) if _is_mask(arg) else [arg])]
 
 
 def _without_copies(body: Body, live: frozenset[Node]) -> Body:
@@ -134,7 +143,7 @@ class InPlaceWriter(GraphWriter):
         return function(name, arguments, returns, self.lines)
 
     def name_targets(self, body: Body) -> None:
-        """In the statements' order, as later code meets them in sets, which have none."""
+        """Names the targets in order, so that no name depends on the order of a set."""
         for step in body:
             if isinstance(step, Let):
                 self.variable(step.target)
@@ -149,7 +158,7 @@ class InPlaceWriter(GraphWriter):
             elif isinstance(step, Let):
                 self.lines += [f"# {comment}" for comment in step.comments]
                 hint = step.target.attr[0]
-                # A choice has another value in its other arm.
+                # A choice is not named for its value, which differs between its arms.
                 if is_made_up(hint) and not hint.startswith(("choice#", "single#")):
                     self.names.of(step.target, self._described(step.value, hint))
                 self._let(step, after)
@@ -171,7 +180,7 @@ class InPlaceWriter(GraphWriter):
         then, otherwise = arms
         test = branch.test
         if not then:
-            test, then, otherwise = negated(test), otherwise, []
+            test, then, otherwise = build.negated(test), otherwise, []
         self.lines += [f"if {self.holds(test).text}:", *indented(then)] if then else []
         self.lines += ["else:", *indented(otherwise)] if otherwise else []
 
@@ -227,7 +236,10 @@ class InPlaceWriter(GraphWriter):
             self.borrowed[target] = roots
 
     def _release(self) -> None:
-        """Every parameter waits here at once. `del` would fail where an arm set no name."""
+        """Frees dead tensors, as every parameter waits at a total at the same time.
+
+        It assigns to their names, because `del` would fail on one that no arm has set.
+        """
         if dead := sorted(self.holding - self.live):
             self.lines += [
                 "# Frees what is no longer needed, before the wait for other parameters.",
@@ -296,7 +308,7 @@ class InPlaceWriter(GraphWriter):
         )
 
     def _operands(self, nodes: list[Node]) -> list[Operand]:
-        """Those that read the target come last, so that it can be overwritten."""
+        """Computes the operands that read the target last, so they may overwrite it."""
 
         def lateness(index: int) -> tuple[bool, int]:
             return self.target in map(self.variable, _reads(nodes[index])), -index
@@ -347,16 +359,7 @@ class InPlaceWriter(GraphWriter):
 
     def _by_tensor(self, node: Node) -> Operand:
         """An operation that has no `_foreach` form, with the conditions inside it."""
-        leaves: list[Node] = []
-
-        def collect(inner: Node) -> None:
-            for arg in inner.args:
-                if arg.kind is Kind.PARAM and arg.type is Type.BOOL and arg.op != "var":
-                    collect(arg)
-                else:
-                    leaves.append(arg)
-
-        collect(node)
+        leaves = _leaves(node)
         operands = self._operands(leaves)
         self._consume(operands)
         passed = list(
@@ -378,14 +381,7 @@ class InPlaceWriter(GraphWriter):
 
         def written(inner: Node) -> Code:
             args = [
-                (
-                    written(arg)
-                    if arg.kind is Kind.PARAM
-                    and arg.type is Type.BOOL
-                    and arg.op != "var"
-                    else Code(next(texts))
-                )
-                for arg in inner.args
+                written(x) if _is_mask(x) else Code(next(texts)) for x in inner.args
             ]
             if inner.op == "where" and Kind.PARAM not in (
                 arm.kind for arm in inner.args[1:]

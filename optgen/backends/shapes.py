@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from optgen.backends.code import Code, function, indented, python_tuple
-from optgen.backends.hoisted import Hoisted
+from optgen.backends.hoisted import HOST_ARGUMENTS, Hoisted
 from optgen.backends.names import Names
 from optgen.ir import uneven
 from optgen.ir.algorithm import Algorithm, Slot
@@ -35,7 +35,8 @@ def _broadcast(codes: list[Code]) -> Code:
 
 
 def _may_misfit(algorithm: Algorithm) -> bool:
-    """Reductions of the parameter always broadcast, but may be stored or summed amiss."""
+    """Whether the shapes need a check. Without matrices they always broadcast, but a
+    value may not fit the state that it is given to, or a sum may count repeats."""
     if algorithm.has_matrices:
         return True
     axes = {slot.variable: _axis(slot) for slot in algorithm.small_slots}
@@ -44,26 +45,21 @@ def _may_misfit(algorithm: Algorithm) -> bool:
     doubtful: set[Node] = set()
     for node in algorithm.nodes:
         operands = [arg for arg in node.args if arg.kind >= Kind.SHAPED]
-        if _is_sum(node) and doubtful.intersection(operands):
+        reads_doubtful = not doubtful.isdisjoint(operands)
+        if reads_doubtful and _is_sum(node):
             return True
-        if (
-            node.attr == uneven.ARM
-            or node.kind is Kind.PARAM
-            and doubtful.intersection(operands)
-        ):
+        if node.attr == uneven.ARM or reads_doubtful and node.kind >= Kind.SHAPED:
             doubtful.add(node)
         if node.kind is not Kind.SHAPED:
             continue
         known = [ones.get(arg, frozenset()) for arg in operands]
-        ones[node] = functools.reduce(
-            frozenset.intersection, known, frozenset((-1, -2))
-        )
+        ones[node] = frozenset((-1, -2)).intersection(*known)
         if node.op == "reduce":
             ones[node] |= {node.attr[1]}
         elif node.op in ("var", "loop"):
             ones[node] = frozenset([axes.get(node)])
         by_tensors = node.op == "where" and not algorithm.only_switches(node.args[0])
-        if by_tensors or node.op == "loop" or doubtful.intersection(operands):
+        if by_tensors or node.op == "loop":
             doubtful.add(node)
     return any(
         axis and axis not in ones.get(algorithm.literal.value(variable), {axis})
@@ -84,17 +80,9 @@ def shape_functions(algorithm: Algorithm, name: str) -> str | None:
     values = list(writer.host.wanted.values())
     call = f"check_shapes({', '.join([inner, 'at.shape', *values])})"
     arguments = [f"{writer.param}: Shape", *(f"{value}: Value" for value in values)]
-    return "\n\n".join(
-        [
-            function(inner, arguments, "None", writer.lines),
-            function(
-                name,
-                ["group: Group", "at: Facts"],
-                "None",
-                [*writer.host.lines(), call],
-            ),
-        ]
-    )
+    follow = function(inner, arguments, "None", writer.lines)
+    check = function(name, HOST_ARGUMENTS, "None", [*writer.host.lines(), call])
+    return f"{follow}\n\n{check}"
 
 
 class _ShapeWriter:

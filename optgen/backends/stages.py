@@ -106,14 +106,8 @@ def _launch(writer: GraphWriter, stage: Stage, index: int) -> None:
     targets = []
     for output in stage.outputs:
         if output.action != "store":
-            targets.append(
-                writer.names.fresh(
-                    writer.hints.get(
-                        output.node,
-                        writer.hints.get(output.value, "x") + f"_{output.action}",
-                    )
-                )
-            )
+            hint = f"{writer.hints.get(output.value, 'x')}_{output.action}"
+            targets.append(writer.names.fresh(writer.hints.get(output.node, hint)))
             writer.known[output.node] = Code(targets[-1])
     line = f"{python_tuple(targets)} = {line}" if targets else line
     if stage.needed is TRUE:

@@ -180,8 +180,8 @@ class Algorithm:
         )
 
     def shared_inputs(self, slot: Slot) -> dict[Node, Node]:
-        """The hoisted values that go into a shared number, other than through a total,
-        each with a number that equals it where it does, and is 0 elsewhere."""
+        """The hoisted values that go into a shared number, other than through a total.
+        Each maps to itself where the shared number uses it, and to 0 elsewhere."""
         result = self.results[slot.variable]
         inputs = {result: TRUE} if result.kind is Kind.HOST else {}
         need = self.guards.needs(

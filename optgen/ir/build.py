@@ -82,7 +82,7 @@ def where(test: Node, a: Node, b: Node) -> Node:
     if a is b and a.kind >= test.kind:
         return a
     if a.type is b.type is Type.BOOL and max(test.kind, a.kind, b.kind) > Kind.HOST:
-        other = elementwise("logical_and", elementwise("logical_not", test), b)
+        other = elementwise("logical_and", negated(test), b)
         return elementwise("logical_or", elementwise("logical_and", test, a), other)
     return make(
         "where", *_aligned((test, a, b)), type=a.type if a.type is b.type else Type.RAW
@@ -96,7 +96,7 @@ def elementwise(op: str, *args: Node) -> Node:
         same = is_constant(
             *sorted(args, key=lambda a: a.op == "const" and a.type is Type.RAW)
         )
-        return same if op == "eq" else _logic("logical_not", (same,))
+        return same if op == "eq" else negated(same)
     if op in ("eq", "ne") and all(map(_is_given, args)):
         return make(op, *args, type=Type.BOOL)
     args = tuple(map(number, args))
@@ -122,6 +122,10 @@ def elementwise(op: str, *args: Node) -> Node:
     )
 
 
+def negated(test: Node) -> Node:
+    return elementwise("logical_not", test)
+
+
 def _is_given(node: Node) -> bool:
     """Whether `node` is a user's own value, which may be None or a string."""
     return node.op in ("hyper", "item") and node.type is Type.RAW
@@ -130,7 +134,7 @@ def _is_given(node: Node) -> bool:
 def is_constant(value: Node, constant: Node) -> Node:
     """Whether `value` is this very string, bool or None."""
     if value.type is constant.type is Type.BOOL:
-        return value if constant.attr else _logic("logical_not", (value,))
+        return value if constant.attr else negated(value)
     if value.op == "const" or value.type is not Type.RAW or value.op == "tuple":
         return const(value is constant)
     return make("equals", value, attr=constant.attr, type=Type.BOOL)

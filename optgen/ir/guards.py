@@ -27,13 +27,13 @@ class Guards:
 
     def _convert(self, node: Node) -> Node:
         if node.op == "const":
-            return const_guard(bool(node.attr))
+            return TRUE if node.attr else FALSE
         if node.op == "logical_and":
             return self.both(*map(self.of, node.args))
         if node.op == "logical_or":
             return self.either(*map(self.of, node.args))
         if node.op in ("logical_not", "ne"):
-            return self.negate(self.of(build.elementwise("logical_not", node)))
+            return self.negate(self.of(build.negated(node)))
         if node.op == "where":
             return self.choose(*map(self.of, node.args))
         self._order.setdefault(node, len(self._order))
@@ -95,14 +95,10 @@ class Guards:
                 guard = need[node]
                 if node.op == "where" and node.args[0].kind is Kind.HOST:
                     test = self.of(node.args[0])
-                    arms = [const_guard(child is arm) for arm in node.args[1:]]
+                    arms = [TRUE if child is arm else FALSE for arm in node.args[1:]]
                     guard = self.both(guard, self.choose(test, *arms))
                 need[child] = self.either(need.get(child, FALSE), guard)
         return need
-
-
-def const_guard(value: bool) -> Node:
-    return TRUE if value else FALSE
 
 
 def _decisions(guard: Node) -> list[Node]:
@@ -118,16 +114,14 @@ def condition(guard: Node) -> Node:
     done: dict[Node, Node] = {TRUE: TRUE, FALSE: FALSE}
     for node in _decisions(guard):
         atom, high, low = node.args[0], done[node.args[1]], done[node.args[2]]
-        if high.op == "const" and low.op != "const":
-            test = atom if high is TRUE else build.elementwise("logical_not", atom)
-            done[node] = build.elementwise(
-                "logical_or" if high is TRUE else "logical_and", test, low
-            )
-        elif low.op == "const":
-            test = atom if low is FALSE else build.elementwise("logical_not", atom)
-            done[node] = build.elementwise(
-                "logical_and" if low is FALSE else "logical_or", test, high
-            )
+        if high is TRUE:
+            done[node] = build.elementwise("logical_or", atom, low)
+        elif high is FALSE:
+            done[node] = build.elementwise("logical_and", build.negated(atom), low)
+        elif low is TRUE:
+            done[node] = build.elementwise("logical_or", build.negated(atom), high)
+        elif low is FALSE:
+            done[node] = build.elementwise("logical_and", atom, high)
         else:
             done[node] = build.where(atom, high, low)
     return done[guard]

@@ -60,7 +60,7 @@ class Lowering(ExpressionLowering):
 
     def assign(self, name: str, value: Node, *comments: str) -> None:
         super().assign(name, value, *comments)
-        # A value as the user gave it shares its name with the number made of it.
+        # The number that a raw value is converted to takes that value's name.
         if value.op in ("item", "where") and self.host_names.get(value) == name:
             with suppress(SpecError):
                 if value.type is Type.RAW:
@@ -99,16 +99,12 @@ class Lowering(ExpressionLowering):
                 "by element, write `x = a if test else b`"
             )
         test = self._held(test, "test")
-        arms = []
-        for holds, block in (
-            (test, choice.then),
-            (build.elementwise("logical_not", test), choice.otherwise),
-        ):
-            with self._inside(holds) as arm:
-                self.run(block)
-                arms.append(arm)
+        with self._inside(test) as then:
+            self.run(choice.then)
+        with self._inside(build.negated(test)) as otherwise:
+            self.run(choice.otherwise)
         self._at(choice)
-        self._merge(test, *arms)
+        self._merge(test, then, otherwise)
 
     def _merge(self, test: Node, then: _Arm, otherwise: _Arm) -> None:
         if test.kind > Kind.HOST:
@@ -155,9 +151,8 @@ class Lowering(ExpressionLowering):
     ) -> None:
         if merged.kind > Kind.SCALAR:
             name = f"single#{next(self._serial)}"
-            a, b = uneven.is_single(a, arms[0].singles), uneven.is_single(
-                b, arms[1].singles
-            )
+            a = uneven.is_single(a, arms[0].singles)
+            b = uneven.is_single(b, arms[1].singles)
             if a is b or max(a.kind, b.kind) is Kind.HOST:
                 self.singles[merged] = uneven.either_single(test, a, b)
             else:
@@ -170,18 +165,17 @@ class Lowering(ExpressionLowering):
             a, b = map(self.value, arms)
             self._active = outer
             return self._chosen(test, a, b, self.singles)
-        # As a branch, so that the arm not taken costs nothing and calls for no state.
+        # This becomes a branch, so the arm not taken costs nothing and needs no state.
         name = f"choice#{next(self._serial)}"
-        lowered = []
-        for holds, expr in zip(
-            (test, build.elementwise("logical_not", test)), arms, strict=True
-        ):
-            with self._inside(holds) as arm:
-                lowered.append(arm._replace(env={name: self.value(expr)}))
-        values = [arm.env[name] for arm in lowered]
-        if all(value.kind is Kind.HOST for value in values):
-            return build.where(test, *values)
-        self._merge(test, *lowered)
+        with self._inside(test) as then:
+            a = self.value(arms[0])
+        with self._inside(build.negated(test)) as otherwise:
+            b = self.value(arms[1])
+        if a.kind is b.kind is Kind.HOST:
+            return build.where(test, a, b)
+        self._merge(
+            test, then._replace(env={name: a}), otherwise._replace(env={name: b})
+        )
         return self.env.pop(name)
 
     def _repeat(self, repeat: Repeat) -> None:

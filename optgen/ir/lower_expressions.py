@@ -39,7 +39,7 @@ class Requirement:
 
 
 class ExpressionLowering(ABC):
-    """Hoisted values live in `env` and leave no statement."""
+    """Lowers expressions. A hoisted value is only kept in `env`, and makes no statement."""
 
     def __init__(
         self, program: Program, inputs: dict[str, Node], guards: Guards
@@ -59,9 +59,9 @@ class ExpressionLowering(ABC):
         self.position = program.position
         self.equation = ""
         self.singles: dict[Node, Node] = {}
-        """See `uneven.py`."""
+        """For each tensor, the condition under which it is one number; see `uneven.py`."""
         self._filled: dict[Node, Node] = {}
-        """The same for states, which a number fills."""
+        """For each state, whether it was last assigned one number, which then fills it."""
         self._path = TRUE
         self._active = TRUE
         self._arm = 0

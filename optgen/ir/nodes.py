@@ -30,8 +30,11 @@ class Type(enum.Enum):
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     op: str
+    """The name of the operation, such as "add" or "reduce", or of a leaf, such as "var"."""
     args: tuple["Node", ...]
     attr: Any
+    """What the operation needs besides its operands, or None: a constant's value, a
+    variable's name and arm, a reduction's name and dimension, or a `Loop`."""
     kind: Kind
     type: Type
 

@@ -20,6 +20,7 @@ from optgen.ir.statements import (
     Branch,
     Let,
     Step,
+    flattened,
     is_total,
     live_after_each,
     targets,
@@ -37,9 +38,8 @@ def drop_dead(body: Body, live: frozenset[Node]) -> tuple[Body, frozenset[Node]]
     kept: list[Step] = []
     for step in reversed(body):
         if isinstance(step, Branch):
-            (then, a), (otherwise, b) = drop_dead(step.then, live), drop_dead(
-                step.otherwise, live
-            )
+            then, a = drop_dead(step.then, live)
+            otherwise, b = drop_dead(step.otherwise, live)
             if then or otherwise:
                 kept.append(Branch(step.test, then, otherwise))
             live = a | b
@@ -100,15 +100,10 @@ def _only_use(
                 if last and _users(step.value, let.target) in (["mul"], ["div"])
                 else None
             )
-        if is_total(step) or sources & targets((step,)) or let.target in _reads(step):
+        is_read = any(let.target in variables(s.value) for s in flattened((step,)))
+        if is_read or is_total(step) or sources & targets((step,)):
             return None
     return None
-
-
-def _reads(step: Step) -> set[Node]:
-    if isinstance(step, Branch):
-        return set().union(*map(_reads, step.then + step.otherwise))
-    return set(variables(step.value))
 
 
 def _users(node: Node, variable: Node) -> list[str]:
@@ -124,19 +119,15 @@ def _users(node: Node, variable: Node) -> list[str]:
 
 def gather_scalars(body: Body) -> Body:
     """Regroups each product as one scalar times its tensors. Sums stay as written."""
-    return tuple(
-        (
-            Branch(step.test, gather_scalars(step.then), gather_scalars(step.otherwise))
-            if isinstance(step, Branch)
-            else Let(
-                step.target,
-                transform(step.value, _regrouped),
-                step.comments,
-            )
-        )
-        for step in body
-        if isinstance(step, Let | Branch)
-    )
+    steps: list[Step] = []
+    for step in body:
+        if isinstance(step, Branch):
+            arms = map(gather_scalars, (step.then, step.otherwise))
+            steps.append(Branch(step.test, *arms))
+        elif isinstance(step, Let):
+            value = transform(step.value, _regrouped)
+            steps.append(Let(step.target, value, step.comments))
+    return tuple(steps)
 
 
 def _regrouped(node: Node) -> Node:

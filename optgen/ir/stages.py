@@ -6,11 +6,12 @@ Stages recompute what they share, and only the last one writes, so every value i
 rounded once and nothing of the parameter's size is kept between passes.
 """
 
+import functools
 from dataclasses import dataclass
 
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
-from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder, tensor_args
+from optgen.ir.nodes import TRUE, Kind, Node, postorder, tensor_args
 from optgen.ir.rewrites import without_select
 from optgen.operations import OPERATIONS
 
@@ -26,8 +27,10 @@ class Output:
     value: Node
     action: str
     where: int | str | None
+    need: Node
+    """The guard under which it is needed."""
     wanted: Node
-    """A condition on switches."""
+    """The condition on switches under which it may be needed."""
 
     @property
     def keeps_bfloat16(self) -> bool:
@@ -66,10 +69,6 @@ class Schedule:
 
 def from_kernel(node: Node) -> bool:
     return node.op in ("reduce", "whole") and node.args[0].kind is Kind.PARAM
-
-
-_Wish = tuple[Node, Node, str, int | str | None, Node]
-"""An `Output` that still has a guard in place of `wanted`."""
 
 
 def schedule(algorithm: Algorithm) -> Schedule:
@@ -136,15 +135,14 @@ class _Scheduler:
                     if from_kernel(node)
                     else tensor_args(node)
                 )
-                if (
-                    node.op == "total"
-                ):  # Every implementation meets the others in one order.
+                # Totals keep their order, so that all implementations wait at the same one.
+                if node.op == "total":
                     waits[node] += self.totals[: self.totals.index(node)][-1:]
             return waits[node]
 
         roots = [*self.totals, *self._taken(list(self.stores.values())), *self.small]
         glue = postorder([root for root in roots if root.kind > Kind.HOST], waits_for)
-        # As late as possible, so that a reduction shares a pass that is needed anyway.
+        # A reduction runs as late as possible, to share a pass that is needed anyway.
         lead = dict.fromkeys(glue, 0)
         for node in reversed(glue):
             for arg in waits[node]:
@@ -152,12 +150,12 @@ class _Scheduler:
         order: list[Stage | Node] = []
         for level in range(max(lead.values(), default=0), -1, -1):
             nodes = [node for node in glue if lead[node] == level]
-            if made := [self._output(node) for node in nodes if from_kernel(node)]:
+            if made := [self._for_glue(node) for node in nodes if from_kernel(node)]:
                 order.append(self._stage(made))
             order += [node for node in nodes if not from_kernel(node)]
         operands = list(self.exists)
-        stores: list[_Wish] = [
-            (v, value, "store", operands.index(v), self.exists[v])
+        stores = [
+            self._output(v, value, "store", operands.index(v), self.exists[v])
             for v, value in self.stores.items()
         ]
         order += [self._stage(stores)] if stores else []
@@ -167,9 +165,15 @@ class _Scheduler:
         )
         return Schedule(exists, tuple(order), self.need, tuple(dict.fromkeys(switches)))
 
-    def _output(self, node: Node) -> _Wish:
+    def _output(
+        self, node: Node, value: Node, action: str, where: int | str | None, need: Node
+    ) -> Output:
+        wanted = condition(self.guards.possible(need, self.algorithm.is_switch))
+        return Output(node, value, action, where, need, wanted)
+
+    def _for_glue(self, node: Node) -> Output:
         action, where = node.attr or ("keep", self._only_cast(node))
-        return node, node.args[0], action, where, self.need[node]
+        return self._output(node, node.args[0], action, where, self.need[node])
 
     def _only_cast(self, node: Node) -> str | None:
         """The dtype to which the glue casts `node`, if it does nothing else with it."""
@@ -178,23 +182,10 @@ class _Scheduler:
             return str(users[0].args[1].attr)
         return None
 
-    def _stage(self, made: list[_Wish]) -> Stage:
-        guards, algorithm = self.guards, self.algorithm
-        outputs = tuple(
-            Output(
-                node,
-                value,
-                action,
-                where,
-                condition(guards.possible(guard, algorithm.is_switch)),
-            )
-            for node, value, action, where, guard in made
-        )
-        needed = FALSE
-        for *_, guard in made:
-            needed = guards.either(needed, guard)
-        need = guards.needs(
-            [(value, guard) for _, value, _, _, guard in made], self._kernel_args
+    def _stage(self, outputs: list[Output]) -> Stage:
+        needed = functools.reduce(self.guards.either, (x.need for x in outputs))
+        need = self.guards.needs(
+            [(x.value, x.need) for x in outputs], self._kernel_args
         )
         nodes = postorder([output.value for output in outputs], self._kernel_args)
         computed = [node for node in nodes if self._inlines(node)]
@@ -210,7 +201,7 @@ class _Scheduler:
                 elif arg.kind <= Kind.SCALAR and not is_literal(arg):
                     scalars.append(arg)
         return Stage(
-            outputs,
+            tuple(outputs),
             condition(needed),
             tuple(node for node in computed if node.op != "var"),
             tuple(reads),

@@ -1,5 +1,6 @@
 """The IR as statements: the form that in-place code follows line by line."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from optgen.ir.nodes import Node, variables
@@ -50,7 +51,7 @@ Body = tuple[Step, ...]
 
 
 def is_total(step: Step) -> bool:
-    """Other parameters wait for a total, whether or not this one uses it."""
+    """Whether `step` reduces over parameters. It is never dead, as others wait for it."""
     return isinstance(step, Let) and step.value.op == "total"
 
 
@@ -72,11 +73,14 @@ def live_after_each(body: Body, live: frozenset[Node]) -> list[frozenset[Node]]:
     return after[::-1]
 
 
-def targets(body: Body) -> set[Node]:
-    found: set[Node] = set()
+def flattened(body: Body) -> Iterator[Let | Note]:
+    """The steps of `body` in order, with both arms of each branch in its place."""
     for step in body:
-        if isinstance(step, Let):
-            found.add(step.target)
-        elif isinstance(step, Branch):
-            found |= targets(step.then + step.otherwise)
-    return found
+        if isinstance(step, Branch):
+            yield from flattened(step.then + step.otherwise)
+        else:
+            yield step
+
+
+def targets(body: Body) -> set[Node]:
+    return {step.target for step in flattened(body) if isinstance(step, Let)}
