@@ -8,23 +8,14 @@ from optgen.language.source import Source
 
 
 def _likeness(value: Any) -> tuple[Any, ...]:
-    """Equal for one object at two times only if a spec would read it alike."""
+    """A snapshot of `value`. Two are equal only if a spec would read both values alike."""
     if isinstance(value, FunctionType):
         # A notebook's autoreload keeps the function, and replaces its code.
         return value, value.__code__, repr((value.__defaults__, value.__kwdefaults__))
     if isinstance(value, list | tuple):
         return tuple(map(_likeness, value))
-    return (_Same(value),)
-
-
-class _Same:
-    """Compares by identity, as an object's own `==` may not give a bool."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+    # An object's own `==` may not give a bool. With the id first, a tuple never asks it.
+    return id(value), value
 
 
 class Dependencies:

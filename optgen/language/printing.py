@@ -5,7 +5,7 @@ import re
 from sympy import Expr
 
 from optgen.language.expressions import python_value, split
-from optgen.language.program import Block, Check, Choice, Equation, Repeat, Statement
+from optgen.language.program import Block, Choice, Equation, Repeat, Statement
 
 INFIX = {
     "logical_or": (1, "or"), "logical_and": (2, "and"),
@@ -105,8 +105,6 @@ def block_lines(block: Block) -> list[str]:
             case Repeat(body=body):
                 lines.append(f"{statement_text(statement)}:")
                 lines += _indented(block_lines(body))
-            case Check():
-                pass
     return lines
 
 

@@ -71,8 +71,8 @@ class Signature:
                     "hyperparameters come after a `*`",
                 )
 
-    def hyperparameters(self) -> list[tuple[ast.arg, Hyperparameter]]:
-        found = []
+    def hyperparameters(self) -> dict[str, Hyperparameter]:
+        found = {}
         for arg in self.tree.args.kwonlyargs:
             default, position = self._defaults[arg.arg], self.source.position(arg)
             if arg.arg in RESERVED:
@@ -83,8 +83,8 @@ class Signature:
                     arg, f"the state `{arg.arg}` must come before the `*`"
                 )
             try:
-                found.append(
-                    (arg, Hyperparameter(arg.arg, plain_constant(default), position))
+                found[arg.arg] = Hyperparameter(
+                    arg.arg, plain_constant(default), position
                 )
             except SpecError as error:
                 raise error.at(position) from None
@@ -94,24 +94,13 @@ class Signature:
         """The states, whose lambdas may ask for the `visible` names."""
         found = []
         for arg, written, declared in self.stored:
-            init, sizes = declared.init, getattr(declared, "shape", None)
-            found.append(
-                Stored(
-                    arg.arg,
-                    declared,
-                    (
-                        self._read(init, written, visible, budget)
-                        if callable(init)
-                        else literal(init)
-                    ),
-                    (
-                        self._read(sizes, written, visible, budget)
-                        if callable(sizes)
-                        else None
-                    ),
-                    self.source.position(arg),
-                )
-            )
+            init, shape, sizes = declared.init, getattr(declared, "shape", None), None
+            if callable(init):
+                init = self._read(init, written, visible, budget)
+            if callable(shape):
+                sizes = self._read(shape, written, visible, budget)
+            position = self.source.position(arg)
+            found.append(Stored(arg.arg, declared, literal(init), sizes, position))
         return found
 
     def _read(

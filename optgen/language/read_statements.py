@@ -122,7 +122,7 @@ class StatementReader(ExpressionReader):
         if kind == "tuple":
             if len(items) != count:
                 raise SpecError(f"{len(items)} values cannot be given to {count} names")
-            # What reads a name that is assigned before it is held, so `a, b = b, a` swaps.
+            # An item that reads an earlier target is saved first, so `a, b = b, a` swaps.
             names = map(ast.unparse, target.elts)
             symbols = [
                 self.scope.bound.get(n) or sympy.Symbol(self.scope.symbol(n))

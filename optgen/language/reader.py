@@ -134,15 +134,13 @@ class _SpecReader:
                     arg, f"the base has no `{arg.arg}`{near} {self._listing()}"
                 )
         hyperparameters = signature.hyperparameters()
-        for arg in [a for a, _, _ in signature.stored] + [
-            a for a, _ in hyperparameters
-        ]:
+        for arg in [a for a, _, _ in signature.stored] + signature.tree.args.kwonlyargs:
             if arg.arg in taken:
                 raise source.error(
                     arg,
                     f"`{arg.arg}` clashes with a name of the base; rename it, or take it as a positional argument. {self._listing()}",
                 )
-        self.hyperparameters |= {h.name: h for _, h in hyperparameters}
+        self.hyperparameters |= hyperparameters
         for state in signature.states(
             [*self.leading[:2], *self.hyperparameters], self.budget
         ):

@@ -52,7 +52,7 @@ def _shown(name: str) -> str:
 
 
 def _unused_values(program: Program) -> Iterator[SpecWarning]:
-    """An assert on a hyperparameter's range is no use of it."""
+    """Finds what no equation reads. An assert on a hyperparameter's range does not count."""
     hyperparameters = {hyper.name for hyper in program.hyperparameters}
     lambdas = (x for s in program.stored for x in (s.init, s.sizes) if x is not None)
     needed = set[str]().union(*map(names_in, lambdas), _limits(program))
@@ -105,7 +105,7 @@ def _limits(program: Program) -> set[str]:
 
 
 def _unassigned_states(program: Program) -> Iterator[SpecWarning]:
-    """A state that starts from the parameter or its gradient may be meant as a copy."""
+    """Finds states that are never assigned, but for copies of the parameter or gradient."""
     changed = {name for body in _bodies(program) for name in assigned(body)}
     for state in program.stored:
         is_copy = names_in(state.init) & {program.param, program.grad}
@@ -163,7 +163,7 @@ class _Logic:
         op, args = split(expr)
         if op == "symbol":
             return args[0] in self.bools
-        # Where its left side decides, `and` gives that side's zero, which is as good.
+        # Only the right side of `and` matters: a false left side is 0 in Python too.
         operands = {"logical_or": args, "logical_and": args[1:], "where": args[1:]}
         return all(map(self._is_bool, operands[op])) if op in operands else op in _TESTS
 

@@ -99,7 +99,7 @@ def _encoded(value: Any) -> Any:
 
 
 def _already_read() -> bool:
-    """Stands for each function. Its equations are in the spec, and are ever current."""
+    """Replaces each stored function, lambdas and `is_current` alike: all was read already."""
     return True
 
 
@@ -126,7 +126,7 @@ def _decoded(data: Any) -> Any:
 
 
 def _terms(expr: sympy.Expr) -> list[Any]:
-    """In prefix order, and flat, as expressions nest deeper than JSON's parser can."""
+    """`expr` as a flat list in prefix order, as it may nest deeper than JSON's parser can."""
     terms: list[Any] = []
     waiting = [expr]
     while waiting:
