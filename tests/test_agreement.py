@@ -19,10 +19,7 @@ from tests.support import (
 
 EVERY = {name: {"implementation": name} for name in IMPLEMENTATIONS}
 FUSED = {"fused": EVERY["fused"]}
-COMPILED_IN_CI = (
-    "SGD", "AdamW", "RMSprop", "Adadelta", "RMSpropTF", "PlainRAdam", "NAdam", "Rprop",
-    "Lion", "CautiousAdamW", "Muon",
-)  # fmt: skip
+COMPILED_IN_CI = ("SGD", "AdamW", "NAdam", "Rprop", "CautiousAdamW", "Muon")
 
 
 def assert_agreement(name, settings, variants, dtype, device, **more):

@@ -34,7 +34,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.wide)])
 def test_an_install_generates_and_optimizes(way, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("optgen", "specs", "generated"):

@@ -31,7 +31,7 @@ _KEYWORDS = {"add_scaled": "alpha=", "addcmul": "value=", "addcdiv": "value="}
 _COMPOUND = ("lerp", "add_scaled", "addcmul", "addcdiv", "square", "reciprocal")
 
 
-class Operand(NamedTuple):
+class Argument(NamedTuple):
     """A variable, a scalar's code, or a result that only its one user will read."""
 
     text: str
@@ -265,7 +265,7 @@ class InPlaceWriter(GraphWriter):
         del self.known[node.args[0]]
         return code
 
-    def _writable(self, operand: Operand, reads: int) -> bool:
+    def _writable(self, operand: Argument, reads: int) -> bool:
         """Whether an operation that reads `operand` so many times may overwrite it."""
         name = operand.text
         if operand.role != "variable":
@@ -282,14 +282,14 @@ class InPlaceWriter(GraphWriter):
             and self.unread[name] == reads
         )
 
-    def _consume(self, operands: list[Operand]) -> None:
+    def _consume(self, operands: list[Argument]) -> None:
         for operand in operands:
             if operand.role == "variable":
                 self.unread[operand.text] -= 1
             else:
                 self.busy.discard(operand.text)
 
-    def _new_result(self, text: str, role: str = "result") -> Operand:
+    def _new_result(self, text: str, role: str = "result") -> Argument:
         name = self.target
         if not name or name in self.homes or name in self.busy or self.unread[name]:
             name = next((t for t in self.temporaries if t not in self.busy), "")
@@ -297,17 +297,17 @@ class InPlaceWriter(GraphWriter):
             self.temporaries.append(name := self.names.fresh("tmp"))
         self.busy.add(name)
         self._bind(name, text)
-        return Operand(name, role)
+        return Argument(name, role)
 
-    def _operand(self, node: Node) -> Operand:
+    def _operand(self, node: Node) -> Argument:
         if node.kind is Kind.PARAM:
             return self._tensor(node)
         text = self.code(node).text
-        return Operand(
+        return Argument(
             text if node.kind is Kind.HOST else f"stack.scalars({text})", "scalar"
         )
 
-    def _operands(self, nodes: list[Node]) -> list[Operand]:
+    def _operands(self, nodes: list[Node]) -> list[Argument]:
         """Computes the operands that read the target last, so they may overwrite it."""
 
         def lateness(index: int) -> tuple[bool, int]:
@@ -319,9 +319,9 @@ class InPlaceWriter(GraphWriter):
         }
         return [found[index] for index in range(len(nodes))]
 
-    def _tensor(self, node: Node) -> Operand:
+    def _tensor(self, node: Node) -> Argument:
         if node.op == "var":
-            return Operand(self.variable(node), "variable")
+            return Argument(self.variable(node), "variable")
         if node.op == "spread":
             return self._new_result(super().operation(node).text, "view")
         in_place = node.op in _COMPOUND or OPERATIONS[node.op].foreach
@@ -350,14 +350,14 @@ class InPlaceWriter(GraphWriter):
             return self._new_result(self._call(method, arguments))
         self.lines.append(self._call(f"{method}_", arguments))
         self.busy.add(arguments[0])
-        return Operand(arguments[0], "result")
+        return Argument(arguments[0], "result")
 
     def _call(self, method: str, arguments: list[str]) -> str:
         if self.lists:
             return f"torch._foreach_{method}({', '.join(arguments)})"
         return f"{arguments[0]}.{method}({', '.join(arguments[1:])})"
 
-    def _by_tensor(self, node: Node) -> Operand:
+    def _by_tensor(self, node: Node) -> Argument:
         """An operation that has no `_foreach` form, with the conditions inside it."""
         leaves = _leaves(node)
         operands = self._operands(leaves)

@@ -86,7 +86,7 @@ def test_checks_use_pythons_own_operators(tmp_path):
 
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 def test_checks_agree_with_python(tmp_path, kind):
-    rule = load(tmp_path, TESTS).build().rule
+    cls = load(tmp_path, TESTS).build()
     for a in (-1.0, 0.0, 2.5, 3.5, 4.5, math.nan):
         for b in (0.0, 0.1, 2.0, 4.0):
             for c in (None, -1.0, 1.0):
@@ -95,7 +95,7 @@ def test_checks_agree_with_python(tmp_path, kind):
                 holds &= not a > 3 or c == 1
                 group = {"a": kind(a), "b": kind(b), "c": c and kind(c)}
                 try:
-                    rule.check("arguments", group, Facts())
+                    cls([torch.zeros(1)], **group)
                 except ValueError:
                     assert not holds, group
                 else:
@@ -103,15 +103,15 @@ def test_checks_agree_with_python(tmp_path, kind):
 
 
 def test_a_tensor_that_holds_no_value_fails_no_check(tmp_path):
-    rule = load(tmp_path, TESTS).build().rule
+    cls = load(tmp_path, TESTS).build()
     for unknown in (
         torch.empty((), device="meta"),
         FakeTensorMode().from_tensor(torch.ones(())),
     ):
-        rule.check("arguments", {"a": unknown, "b": 2.0, "c": None}, Facts())
-        rule.check("arguments", {"a": 1.0, "b": unknown, "c": unknown}, Facts())
+        cls([torch.zeros(1)], a=unknown, b=2.0, c=None)
+        cls([torch.zeros(1)], a=1.0, b=unknown, c=unknown)
         with pytest.raises(ValueError, match="got a=-1.0"):
-            rule.check("arguments", {"a": -1.0, "b": unknown, "c": None}, Facts())
+            cls([torch.zeros(1)], a=-1.0, b=unknown, c=None)
 
 
 def test_a_check_at_a_step_reads_no_tensor_where_the_gradient_decides():
@@ -120,6 +120,6 @@ def test_a_check_at_a_step_reads_no_tensor_where_the_gradient_decides():
             raise AssertionError("read")
 
     rule, decay = optimizer_class("Adagrad").rule, torch.ones(()).as_subclass(Unread)
-    rule.check("step", {"weight_decay": decay}, Facts(sparse=False))
+    rule.check_step({"weight_decay": decay}, Facts(sparse=False))
     with pytest.raises(RuntimeError, match="not compatible with sparse"):
-        rule.check("step", {"weight_decay": torch.ones(())}, Facts(sparse=True))
+        rule.check_step({"weight_decay": torch.ones(())}, Facts(sparse=True))

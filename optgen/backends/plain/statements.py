@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from optgen.backends.code import Code, indented
-from optgen.backends.inplace import OUTSIDE, InPlaceWriter, Operand
+from optgen.backends.inplace import OUTSIDE, Argument, InPlaceWriter
 from optgen.backends.plain import forms
 from optgen.backends.plain.expressions import ExpressionWriter, call, method
 from optgen.backends.plain.forms import Form, Rank
@@ -166,7 +166,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
         self._outlives_operands = outer
         return code
 
-    def _tensor(self, node: Node) -> Operand:
+    def _tensor(self, node: Node) -> Argument:
         outer, self._outlives_operands = self._outlives_operands, True
         operand = super()._tensor(node)
         self._outlives_operands = outer
@@ -183,7 +183,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             squares = (
                 self._call("mul", [name, name]) if self.lists else f"{name}.square()"
             )
-            operand = Operand(squares, "result")
+            operand = Argument(squares, "result")
         else:
             operand = self._tensor(source)
         self.known[source] = Code(operand.text)
@@ -194,7 +194,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             method(code, "clone()") if is_view and self._may_change(operand) else code
         )
 
-    def _may_change(self, operand: Operand) -> bool:
+    def _may_change(self, operand: Argument) -> bool:
         name = operand.text
         if name in self.homes:
             return True
@@ -223,7 +223,7 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             f"yield {call('_Total', str(node.attr), f'torch.{op}', text, *among).text}"
         )
 
-    def _operand(self, node: Node) -> Operand:
+    def _operand(self, node: Node) -> Argument:
         if node.kind is Kind.PARAM:
             return self._tensor(node)
         code = self._operand_code(node)
@@ -232,9 +232,9 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
                 code = call("_one_for_each", code, self.p)
             elif node.type is not Type.BOOL:
                 code = method(code, "to(dtype)")
-        return Operand(code.text, "scalar")
+        return Argument(code.text, "scalar")
 
-    def _by_tensor(self, node: Node) -> Operand:
+    def _by_tensor(self, node: Node) -> Argument:
         """An operation that has no `_foreach` form, with the conditions inside it."""
         leaves = [leaf for leaf in _leaves(node) if not self.form(leaf).is_number]
         operands = self._operands(leaves)

@@ -19,7 +19,7 @@ from .uploads import upload
 _Kept = TypeVar("_Kept")
 
 
-class Request(NamedTuple):
+class GroupRequest(NamedTuple):
     """The parameters of one group that have a gradient."""
 
     group: Group
@@ -28,8 +28,8 @@ class Request(NamedTuple):
     positions: Sequence[int]
     """Their indices among all of the optimizer's parameters."""
 
-    def subset(self, members: Sequence[int]) -> "Request":
-        return Request(
+    def subset(self, members: Sequence[int]) -> "GroupRequest":
+        return GroupRequest(
             self.group,
             [self.params[i] for i in members],
             [self.grads[i] for i in members],
@@ -37,7 +37,7 @@ class Request(NamedTuple):
         )
 
 
-class Traits(NamedTuple):
+class BatchTraits(NamedTuple):
     """What the parameters of a batch have in common."""
 
     implementation: Any
@@ -68,10 +68,10 @@ class Batch:
 
     def __init__(
         self,
-        traits: Traits,
+        traits: BatchTraits,
         first: ParamStates,
         members: list[int],
-        request: Request,
+        request: GroupRequest,
         turn: int,
     ) -> None:
         """`members` are indices into `request`, and `first` is the first of them."""

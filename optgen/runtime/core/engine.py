@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batch import Batch, Request
+from .batch import Batch, GroupRequest
 from .choosing import Preference, choose
 from .collectives import Collectives
 from .job import GroupStep, Job
@@ -36,7 +36,7 @@ class Engine:
     def step(
         self,
         groups: Sequence[Group],
-        requests: Sequence[Request],
+        requests: Sequence[GroupRequest],
         state: State,
         grad_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
@@ -54,7 +54,7 @@ class Engine:
         shared = {x.key: groups[0][x.key] for x in rule.shared} if rule.shared else {}
         new_shared: dict[str, Value] = {}
         jobs: list[Job] = []
-        fresh: list[tuple[Request, Plan, list[Job]]] = []
+        fresh: list[tuple[GroupRequest, Plan, list[Job]]] = []
         for number, request in enumerate(requests):
             if not request.params:
                 continue
@@ -95,7 +95,7 @@ class Engine:
                 )
 
     def _settings(
-        self, request: Request, grad_scale: Tensor | None
+        self, request: GroupRequest, grad_scale: Tensor | None
     ) -> tuple[Group, Value, bool]:
         """The `group`, `grad_factor` and `on_device` of a `GroupStep`."""
         device = request.params[0].device
@@ -111,7 +111,7 @@ class Engine:
         return group, factor, on_device
 
     def _adopt(
-        self, request: Request, plan: Plan, jobs: list[Job], state: State
+        self, request: GroupRequest, plan: Plan, jobs: list[Job], state: State
     ) -> None:
         for index, changes in plan.changes.items():
             state[request.params[index]].update(changes)
@@ -134,21 +134,21 @@ class Engine:
             collectives.finish(self.rule, groups, self.process_group)
 
 
-def requests_of(groups: Sequence[Group]) -> list[Request]:
+def requests_of(groups: Sequence[Group]) -> list[GroupRequest]:
     requests, position = [], 0
     for group in groups:
         params = group["params"]
         grads = list(map(_grad, params))
         positions = range(position, position + len(params))
         position += len(params)
-        request = Request(group, params, grads, positions)
+        request = GroupRequest(group, params, grads, positions)
         if type(None) in map(type, grads):
             request = request.subset([i for i, g in enumerate(grads) if g is not None])
         requests.append(request)
     return requests
 
 
-def in_turns(requests: list[Request]) -> list[list[Request]]:
+def in_turns(requests: list[GroupRequest]) -> list[list[GroupRequest]]:
     """All groups at once; or one after another, where two of them share a parameter."""
     if len(requests) > 1:
         members = [set(map(id, request.params)) for request in requests]

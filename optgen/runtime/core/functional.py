@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .batch import Request
+from .batch import GroupRequest
 from .choosing import read_preference
 from .engine import Engine
 from .keywords import CHOOSING_KEYWORDS, TORCH_KEYWORDS
@@ -59,7 +59,7 @@ def functional_step(
         for index, p in enumerate(params)
     }
     with StepModes(bool(options.get("differentiable"))):
-        request = Request(group, list(params), list(grads), range(len(params)))
+        request = GroupRequest(group, list(params), list(grads), range(len(params)))
         engine.step([group], [request], state, *map(options.get, _SCALING))
         for key, column in states.items():
             _update_column(column, key, [state[p].get(key) for p in params])

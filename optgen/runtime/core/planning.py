@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .adapters import conforms, needs_row_major, with_conforming_strides
 from .admission import check_gradient, check_parameter
-from .batch import Batch, Request, Traits
+from .batch import Batch, BatchTraits, GroupRequest
 from .choosing import eager_implementation
 from .counting import step_count_kind
 from .job import GroupStep, Implementation, Job
@@ -55,7 +55,7 @@ class Plan:
     def __init__(
         self,
         rule: Rule,
-        request: Request,
+        request: GroupRequest,
         entries: list[Entry],
         step: GroupStep,
         choose: Callable[[torch.device], Implementation],
@@ -70,7 +70,7 @@ class Plan:
         self.batches = list(self._batches(members, request, functools.cache(choose)))
 
     def first_jobs(
-        self, request: Request, entries: list[Entry], step: GroupStep
+        self, request: GroupRequest, entries: list[Entry], step: GroupStep
     ) -> list[Job]:
         """The jobs for the very tensors that were planned."""
         entries = [entry | self.changes.get(i, {}) for i, entry in enumerate(entries)]
@@ -83,7 +83,7 @@ class Plan:
         return jobs
 
     def jobs_again(
-        self, request: Request, entries: list[Entry], step: GroupStep
+        self, request: GroupRequest, entries: list[Entry], step: GroupStep
     ) -> list[Job] | None:
         """The jobs for the tensors as they are now; None if the plan no longer fits."""
         if (
@@ -112,7 +112,7 @@ class Plan:
         )
 
     def _members(
-        self, request: Request, entries: list[Entry], step: GroupStep
+        self, request: GroupRequest, entries: list[Entry], step: GroupStep
     ) -> Iterator[_Member]:
         rule, seen = self.rule, set()
         pairs = zip(request.params, request.grads, strict=True)
@@ -138,13 +138,13 @@ class Plan:
     def _batches(
         self,
         members: list[_Member],
-        request: Request,
+        request: GroupRequest,
         choose: Callable[[torch.device], Implementation],
     ) -> Iterator[Batch]:
         entangled = sharing_memory(
             [(member.states.p, *member.entry.values()) for member in members]
         )
-        alike: dict[Traits, list[_Member]] = {}
+        alike: dict[BatchTraits, list[_Member]] = {}
         for number, member in enumerate(members):
             preferred = choose(member.states.p.device)
             traits = _traits(member, preferred, number in entangled)
@@ -159,7 +159,7 @@ class Plan:
                 yield batch
 
 
-def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Traits:
+def _traits(member: _Member, preferred: Implementation, entangled: bool) -> BatchTraits:
     states, grad, entry = member.states, member.grad, member.entry
     rule, p, group, local = states.rule, states.p, states.group, states.placement.local
     storages, keys, elementwise_keys = _storages(member)
@@ -196,7 +196,7 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Trai
     shape = states.facts.shape
     read = {ShapeUse.SIZES: shape, ShapeUse.NDIM: len(shape), None: None}
     counted_here = step_kind and not group.get("capturable")
-    return Traits(
+    return BatchTraits(
         implementation=implementation,
         reason=reason,
         ordinary=ordinary,
@@ -237,7 +237,7 @@ def _storages(
 
 
 def _within_capacity(
-    rule: Rule, traits: Traits, members: list[_Member]
+    rule: Rule, traits: BatchTraits, members: list[_Member]
 ) -> Iterator[list[_Member]]:
     capacity = traits.implementation.capacity(rule, traits.device)
     if traits.reason:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ..core.batch import Request
+from ..core.batch import GroupRequest
 from ..core.modes import StepModes
 from ..core.optimizer import CoreOptimizer
 from ..core.torch_private import note_step_for_schedulers
@@ -60,7 +60,9 @@ class BackwardSteps:
             return
         groups, count = optimizer.param_groups, len(positions)
         with self._lock, StepModes(differentiable=False):
-            request = Request(groups[index], [p] * count, [p.grad] * count, positions)
+            request = GroupRequest(
+                groups[index], [p] * count, [p.grad] * count, positions
+            )
             optimizer.engine.step(groups, [request], optimizer.state)
         p.grad = None
         note_step_for_schedulers(optimizer)
