@@ -8,7 +8,7 @@ from optgen.backends.hoisted import HostWriter
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.nodes import Kind, Node, Type
-from optgen.ir.rewrites import without_select
+from optgen.ir.rewrites import in_kernels
 from optgen.ir.stages import SEE_THROUGH, Schedule, Stage
 from optgen.operations import OPERATIONS, Operation
 
@@ -53,9 +53,9 @@ class Kernel:
             )
         self.statements: list[tuple[str, Type, str]] = []
         values = [output.value for output in stage.outputs]
-        uses = use_counts(stage.nodes, values * 2, lambda n: without_select(n).args)
+        uses = use_counts(stage.nodes, values * 2, lambda n: in_kernels(n).args)
         for node in stage.nodes:
-            code = self._operation(without_select(node))
+            code = self._operation(in_kernels(node))
             worth_a_name = (
                 uses[node] > 1 or node in assigned or len(code.text) > LONGEST_INLINE
             )

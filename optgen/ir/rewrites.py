@@ -10,7 +10,7 @@ addmm(a, b, c, r, s) r a + s (b @ c)
 from collections.abc import Callable, Iterator
 
 from optgen.ir.build import elementwise, where
-from optgen.ir.nodes import ONE, Kind, Node, make
+from optgen.ir.nodes import ONE, Kind, Node, make, postorder
 
 
 def _scaled(node: Node) -> tuple[Node, Node]:
@@ -98,6 +98,22 @@ def without_select(node: Node) -> Node:
             always = test is elementwise("ne", scale, ONE)
             return make("mul", scale if always else where(test, scale, ONE), plain)
     return node
+
+
+def without_division(node: Node) -> Node:
+    """For kernels: `x / (1 - beta**t)` as a product, which takes a fifth of the time.
+
+    Other divisors stay, as a spec may count on `x / s` being whole where `s` divides `x`.
+    """
+    if node.op == "div" and node.kind is Kind.PARAM and node.args[1].kind is Kind.HOST:
+        powers = (n.args[1] for n in postorder([node.args[1]]) if n.op == "pow")
+        if make("step") in postorder(powers):
+            return make("mul", elementwise("div", ONE, node.args[1]), node.args[0])
+    return node
+
+
+def in_kernels(node: Node) -> Node:
+    return without_division(without_select(node))
 
 
 def rewritten(node: Node) -> Node:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, postorder, tensor_args
-from optgen.ir.rewrites import without_select
+from optgen.ir.rewrites import in_kernels
 from optgen.operations import OPERATIONS
 
 SEE_THROUGH = ("spread", "whole", "lift")
@@ -103,7 +103,7 @@ class _Scheduler:
         return node.kind is Kind.PARAM
 
     def _kernel_args(self, node: Node) -> list[Node]:
-        return tensor_args(without_select(node)) if self._inlines(node) else []
+        return tensor_args(in_kernels(node)) if self._inlines(node) else []
 
     def _find_glue(self) -> None:
         pending = [(node, False) for node in self.small + self.totals]
@@ -194,7 +194,7 @@ class _Scheduler:
         switches = [output.wanted for output in outputs]
         switches += [condition(self.exists[operands[index]]) for index in reads]
         scalars = []
-        for node in map(without_select, computed):
+        for node in map(in_kernels, computed):
             for index, arg in enumerate(node.args):
                 if node.op == "where" and index == 0 and self._is_switch(arg):
                     switches.append(arg)

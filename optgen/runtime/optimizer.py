@@ -2,8 +2,16 @@
 
 from .extras.backward import BackwardOptimizer
 from .extras.inspection import InspectedOptimizer
+from .extras.summary import SummarizedOptimizer
+from .low_memory.optimizer import LowMemoryOptimizer
 from .sharded.optimizer import ShardedOptimizer
 
 
-class GeneratedOptimizer(BackwardOptimizer, InspectedOptimizer, ShardedOptimizer):
+class GeneratedOptimizer(
+    BackwardOptimizer,
+    InspectedOptimizer,
+    SummarizedOptimizer,
+    LowMemoryOptimizer,
+    ShardedOptimizer,
+):
     pass

@@ -64,10 +64,10 @@ RUNTIME_FOLDERS = {
     "tensor_ops": "core sharded stages",
     "in_place": "core tensor_ops",
     "fused": "core stages",
-    "native_c": "core low_memory stages",
-    "native_triton": "core low_memory stages",
+    "native_c": "core stages",
+    "native_triton": "core stages",
     "native": "core native_c native_triton",
-    "optimizer": "extras sharded",
+    "optimizer": "extras low_memory sharded",
     "combined": "core",
     "__init__": "",
 }

@@ -235,3 +235,34 @@ def replicas_round_alike(name, keywords):
 )
 def test_replicas_round_alike_whatever_their_seeds(pair, name, keywords):
     pair(replicas_round_alike, name, keywords)
+
+
+def shards_round_as_the_whole(name, implementation):
+    layouts = [((71, 64), Shard(0)), ((9,), Shard(0))][: 1 if name == "Muon" else 2]
+    sharded, whole = twin_parameters(layouts, torch.bfloat16)
+    for params in (sharded, whole):
+        keywords = {"rounding": "stochastic", "implementation": implementation}
+        take_steps(make(name, params, **keywords), range(3))
+    for p, q in zip(sharded, whole, strict=True):
+        assert torch.equal(p.full_tensor(), q)
+
+
+@pytest.mark.parametrize(
+    "name, implementation",
+    [*(("AdamW", each) for each in IMPLEMENTATIONS), ("Muon", "single")],
+)
+def test_shards_of_rows_draw_the_bits_of_the_unsharded_run(pair, name, implementation):
+    pair(shards_round_as_the_whole, name, implementation)
+
+
+def other_shards_round_apart():
+    (p,), _ = twin_parameters([((64, 64), Shard(1))], torch.bfloat16)
+    p.detach().fill_(1.5)
+    p.grad = torch.ones_like(p)
+    make("SGD", [p], lr=2**-8, rounding="stochastic").step()
+    left, right = p.detach().full_tensor().chunk(2, dim=1)
+    assert 0.4 < (left == right).float().mean() < 0.6
+
+
+def test_shards_of_columns_share_no_bits(pair):
+    pair(other_shards_round_apart)

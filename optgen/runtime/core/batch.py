@@ -44,7 +44,7 @@ class BatchTraits(NamedTuple):
     reason: str
     """Why they go a slower way, if they do."""
     ordinary: bool
-    """False for tensor subclasses, which are neither flattened nor copied."""
+    """False for tensor subclasses, which are flattened only for a storage's sake."""
     device: torch.device
     dtype: torch.dtype
     storages: tuple[Storage | None, ...]
@@ -100,6 +100,9 @@ class Batch:
             len(traits.keys) - len(self.small_shapes) - ("step" in traits.keys)
         )
         """How many of the keys are those of operands, which come first."""
+        self._shardings = list(
+            map(rule.placement, params if self.placement.sharded else ())
+        )
         self._getters = list(map(itemgetter, traits.keys))
 
         self.fingerprint: Fingerprint | None = None
@@ -115,8 +118,13 @@ class Batch:
         return kept
 
     @functools.cached_property
-    def positions_on_device(self) -> Tensor:
-        return upload(self.positions, torch.int64, self.device)
+    def positions_and_offsets(self) -> tuple[Tensor, Tensor | int]:
+        """On the device: what, with the seed and the step, decides the random bits."""
+        offsets = [placement.offset() for placement in self._shardings]
+        return (
+            upload(self.positions, torch.int64, self.device),
+            upload(offsets, torch.int64, self.device) if any(offsets) else 0,
+        )
 
     def select(self, *lists: list[Any]) -> Sequence[list[Any]]:
         """The members' items, from lists with one for each parameter of the request."""

@@ -154,7 +154,7 @@ class Job:
     def random_keys(self) -> Tensor:
         """Each parameter's key for stochastic rounding."""
         keys: Tensor = self.rule.formats.random_keys(
-            self.step.group, self.facts.step, self.batch.positions_on_device
+            self.step.group, self.facts.step, *self.batch.positions_and_offsets
         )
         return keys
 

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 ImplementationName = Literal["single", "foreach", "fused", "native"]
-Rounding = Literal["nearest", "stochastic", "kahan"]
+Rounding = Literal["nearest", "stochastic", "kahan", "master"]
 
 
 class Keyword(NamedTuple):
@@ -24,7 +24,9 @@ MEMORY_KEYWORDS = {
         None, "StateDtype", "the states' dtype, torch.int8 included, or a dict by key"
     ),
     "rounding": Keyword(
-        "nearest", "Rounding", '"nearest", "stochastic" or "kahan", for 16-bit weights'
+        "nearest",
+        "Rounding",
+        'for 16-bit weights: "nearest", "stochastic", "kahan" or "master"',
     ),
     "rounding_seed": Keyword(None, "int | None", "the seed of stochastic rounding"),
 }

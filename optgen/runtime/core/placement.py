@@ -27,6 +27,10 @@ class Placement:
         """`tensor`, placed in this way."""
         return tensor
 
+    def offset(self) -> int:
+        """The number from which this rank's elements count, for random bits."""
+        return 0
+
     def batch_key(self, elementwise: bool) -> Hashable:
         """What the parameters of one batch must agree on."""
         return None

@@ -173,7 +173,8 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Batc
     if not all(fits_its_storage(x) for x in tensors if has_memory(x)):
         raise RuntimeError("a parameter, gradient or state has had its memory freed")
     ordinary = all(map(is_ordinary, tensors))
-    if ordinary:
+    # A subclass is stepped as it is, unless a storage must walk its memory.
+    if ordinary or any(x and type(x) is not Storage for x in storages):
         walked = (*dense, *map(entry.__getitem__, elementwise_keys))
         reals = [real_view(local(x).resolve_conj()) for x in walked]
         row_major = needs_row_major(rule, storages)

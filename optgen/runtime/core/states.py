@@ -23,9 +23,9 @@ class ParamStates:
         self, rule: Rule, p: Tensor, group: Group, facts: Facts | None = None
     ) -> None:
         self.rule, self.p, self.group = rule, p, group
-        self.facts = facts or facts_of(p)
         self.placement = rule.placement(p)
         self.storage = rule.formats.for_parameter(p, group)
+        self.facts = (facts or facts_of(p))._replace(dtype=self.storage.resolution)
         self.layout = rule.layout(group, self.facts)
         self.existing = {
             info: sizes
@@ -62,9 +62,10 @@ class ParamStates:
         for info in self.rule.formats.companions:
             if info.key != self.storage.extra_key(""):
                 continue
+            dtype = self._wanted_storage(info).dtype
             if entry.get(info.key) is None:
-                changes[info.key] = torch.zeros_like(self.p)
-            elif self._mended(info, entry) or entry[info.key].dtype != self.p.dtype:
+                changes[info.key] = torch.zeros_like(self.p, dtype=dtype)
+            elif self._mended(info, entry) or entry[info.key].dtype != dtype:
                 changes |= self.copied(info, entry)
         return changes, new
 
@@ -124,7 +125,7 @@ class ParamStates:
 
     def _wanted_storage(self, info: StateInfo) -> Storage:
         if info in self.rule.formats.companions and info not in self.rule.states:
-            return Storage(self.p.dtype)
+            return Storage(torch.int16 if info.dtype == "int16" else self.p.dtype)
         return self.rule.formats.for_state(info, self.p, self.group)
 
     def _stored(self, info: StateInfo, values: Tensor) -> Entry:

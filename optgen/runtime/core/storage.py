@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .keywords import Rounding
 from .placement import Placement
 from .scalars import Value, widest_dtype
 from .strides import real_view
@@ -27,10 +28,16 @@ class Storage:
     storages an extra tensor beside it."""
 
     dtype: torch.dtype
+    rounding: ClassVar[Rounding] = "nearest"
     stochastic: ClassVar[bool] = False
     """Whether `encode` draws random bits."""
     blockwise: ClassVar[bool] = False
     """Whether the extra tensor has a value for each block of row-major elements."""
+
+    @property
+    def resolution(self) -> torch.dtype:
+        """The dtype whose epsilon the equations see as the parameter's."""
+        return self.dtype
 
     def extra_key(self, key: str) -> str | None:
         """The entry's key for the extra tensor. The parameter's own `key` is ""."""
@@ -71,7 +78,7 @@ class Formats:
     """Picks each tensor's storage from its group's settings."""
 
     companions: tuple[StateInfo, ...] = ()
-    """The extra tensors that a parameter's storage may keep, in the parameter's dtype."""
+    """The extra tensors that a parameter's storage may keep."""
 
     def check(self, name: str, states: Sequence[StateInfo], group: Group) -> None:
         """Refuses settings that are not valid, and fills in those that they imply."""
@@ -84,8 +91,11 @@ class Formats:
         """Whether some storage may draw random bits, for which steps must be counted."""
         return False
 
-    def random_keys(self, group: Group, step: Value, positions: Value) -> Value:
-        """For the parameters at `positions`, the keys of a step's random bits."""
+    def random_keys(
+        self, group: Group, step: Value, positions: Value, offsets: Value
+    ) -> Value:
+        """The keys of a step's random bits, for shards with these `Placement.offset`s of
+        the parameters at `positions`."""
         return positions
 
     def extra_keys(self, key: str) -> tuple[str, ...]:

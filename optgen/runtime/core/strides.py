@@ -1,5 +1,6 @@
 """Questions about where a tensor's elements lie in memory."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,14 @@ from torch import Tensor
 
 from .torch_private import is_fake
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+@functools.cache
+def _is_plain(kind: type) -> bool:
+    """Whether a class leaves operations as they are, as a bare subclass of Parameter does."""
+    hooks = ("__torch_function__", "__torch_dispatch__")
+    return kind is Tensor or all(
+        getattr(kind, hook, None) is getattr(torch.nn.Parameter, hook) for hook in hooks
+    )
 
 
 def real_view(tensor: Tensor) -> Tensor:
@@ -17,7 +25,7 @@ def real_view(tensor: Tensor) -> Tensor:
 def has_memory(tensor: Tensor) -> bool:
     """Whether `data_ptr()` is the address of this tensor's values."""
     return (
-        type(tensor) in PLAIN_TYPES
+        _is_plain(type(tensor))
         and tensor.layout is torch.strided
         and tensor.device.type not in ("meta", "xla", "lazy")
     )
@@ -25,7 +33,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor gives operations no meaning of its own."""
-    return type(tensor) in PLAIN_TYPES or is_fake(tensor)
+    return _is_plain(type(tensor)) or is_fake(tensor)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -54,7 +54,7 @@ class StateInfo:
     shape: StateShape = StateShape.PARAM
     init: Any = 0.0
     """A constant, or a function of the parameter, its gradient, the group and `Facts`."""
-    dtype: Literal["default", "float32", "float64"] | None = None
+    dtype: Literal["default", "float32", "float64", "int16"] | None = None
     keepdim: bool = True
     exact: bool = False
     optional: bool = False

@@ -101,7 +101,7 @@ def _traced(
     states = ParamStates(rule, p, group, facts)
     changes, new = states.missing(entry, p.grad)
     entry = entry | changes
-    facts = facts._replace(step=float(entry.get("step", 0)) + 1, new=new)
+    facts = states.facts._replace(step=float(entry.get("step", 0)) + 1, new=new)
     weights, values = working_copies(states, entry, states.placement.whole)
     grad = states.placement.whole(p.grad).to_dense().resolve_conj()
     grad = real_view(grad).to(weights.dtype, copy=True)

@@ -43,7 +43,8 @@ def _apply_to(
     weights, values = working_copies(states, entry, local)
     new_weights, *new_values = function(group, states.facts, weights, *values)
     # Counted backwards, so that a method draws other random bits than any step.
-    random_key = rule.formats.random_keys(group, -1 - states.facts.step, position)
+    step, offset = -1 - states.facts.step, states.placement.offset()
+    random_key = rule.formats.random_keys(group, step, position, offset)
 
     def write(index: int, key: str, storage: Storage, value: Tensor) -> None:
         data = real_view(local(entry[key] if key else states.p))

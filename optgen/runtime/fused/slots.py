@@ -5,7 +5,7 @@ Each of the graph's slots has a length of its own, so no model compiles it again
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch
-from ..core.operands import GRAD, Operand
+from ..core.operands import GRAD, PARAM
 from ..core.strides import flat
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.torch_kernels import TorchKernels
@@ -26,13 +26,18 @@ _TRACED_LENGTHS = ((1024, 1025, 1026, 1027), (3, 4099, 37, 2))
 
 
 class _SlotKernel:
-    """A slot's arguments are its length, its scalars, its operands and its inputs."""
+    """A slot's arguments are its length, its scalars, its operands, the parameter's
+    extra tensor, and its inputs."""
 
     def __init__(
-        self, variant: Variant, inputs: tuple[bool, ...], scalars: int
+        self,
+        variant: Variant,
+        extra: torch.dtype | None,
+        inputs: tuple[bool, ...],
+        scalars: int,
     ) -> None:
         self._dtype, self._scalars = variant.dtype, scalars
-        self._dtypes = [storage and storage.dtype for storage in variant.storages]
+        self._dtypes = [*(x and x.dtype for x in variant.storages), extra]
         self._dtypes += [variant.dtype if given else None for given in inputs]
         self.padding = self._slot(0)
         kernel, count = kernel_function(variant), len(variant.storages)
@@ -41,8 +46,10 @@ class _SlotKernel:
         def slots(arguments: Sequence[Any]) -> None:
             for start in range(0, SLOTS * width, width):
                 scalars, *tensors = arguments[start + 1 : start + width]
-                data, inputs = tensors[:count], tensors[count:]
-                kernel(data, [None] * count, inputs, scalars, None, None)
+                extras = [tensors[count], *[None] * (count - 1)]
+                kernel(
+                    tensors[:count], extras, tensors[count + 1 :], scalars, None, None
+                )
 
         self._eager = slots
         self._direct = DirectGraph(slots, variant.stage.function.__name__)
@@ -76,22 +83,22 @@ class _BatchSlots:
     def __init__(self, batch: Batch) -> None:
         self.functions: dict[_SlotKernel, Callable[[Sequence[Any]], object]] = {}
         self._row_major: bool | None = None
-        self._aliases: dict[int, list[Tensor]] = {}
+        self._aliases: dict[Hashable, list[Tensor]] = {}
 
-    def flatten(self, operand: Operand) -> Callable[[Tensor], Tensor]:
+    def flatten(self, grads: list[Tensor]) -> Callable[[Tensor], Tensor]:
         """The quickest way to flat views of the gradients, whose strides do not change."""
         if self._row_major is None:
-            self._row_major = all(x.is_contiguous() for x in operand.data)
+            self._row_major = all(x.is_contiguous() for x in grads)
         return torch.flatten if self._row_major else flat
 
-    def aliases(self, operand: Operand) -> list[Tensor]:
-        """Flat tensors over the operand's memory. A view takes as long to make as a small
+    def aliases(self, key: Hashable, tensors: list[Tensor]) -> list[Tensor]:
+        """Flat tensors over the same memory. A view takes as long to make as a small
         tensor to step, and one that was kept would keep its memory alive. These own none,
         and are valid while the batch's fingerprint matches."""
-        if operand.index not in self._aliases:
+        if key not in self._aliases:
             with torch.inference_mode(False):
-                self._aliases[operand.index] = list(map(_alias, operand.data))
-        return self._aliases[operand.index]
+                self._aliases[key] = list(map(_alias, tensors))
+        return self._aliases[key]
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -107,14 +114,17 @@ class SlotKernels(TorchKernels):
         if job.skip is not None and job.skip.item():
             return
         given = tuple(window is not None for window in launch.inputs)
-        kernel = _slot_kernel(self.variant, given, len(launch.scalars))
+        extra = job.operand(PARAM).extra
+        extra_dtype = extra[0].dtype if extra else None
+        kernel = _slot_kernel(self.variant, extra_dtype, given, len(launch.scalars))
         kept = job.batch.memo(_BatchSlots)
         if kernel not in kept.functions:
             kept.functions[kernel] = kernel.function()
 
         count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
         scalars = table.unbind() if self.varying else [table[0]] * count
-        columns = [self._flat(operand, kept) for operand in self.operands]
+        columns = [self._flat(i, x and x.data) for i, x in enumerate(self.operands)]
+        columns.append(self._flat("extra", extra))
         if launch.inputs:
             inputs = (self.inputs_of(slice(i, i + 1)) for i in range(count))
             columns += zip(*inputs, strict=True)
@@ -125,16 +135,16 @@ class SlotKernels(TorchKernels):
             function(arguments[start : start + width])
         job.mark_written()
 
-    def _flat(self, operand: Operand | None, kept: _BatchSlots) -> Sequence[Any]:
-        job = self.job
-        if operand is None:
+    def _flat(self, key: Hashable, tensors: list[Tensor] | None) -> Sequence[Any]:
+        job, kept = self.job, self.job.batch.memo(_BatchSlots)
+        if tensors is None:
             return [None] * len(job.sizes)
-        if operand.index != GRAD:
+        if key != GRAD:
             return (
-                list(map(flat, operand.data)) if job.adapted else kept.aliases(operand)
+                list(map(flat, tensors)) if job.adapted else kept.aliases(key, tensors)
             )
         # Inductor assumes that no two inputs share memory, as a gradient and a state may.
         fingerprint = job.batch.fingerprint
         if not fingerprint or fingerprint.gradient_is_state:
-            return [flat(x.clone()) for x in operand.data]
-        return list(map(flat if job.adapted else kept.flatten(operand), operand.data))
+            return [flat(x.clone()) for x in tensors]
+        return list(map(flat if job.adapted else kept.flatten(tensors), tensors))

@@ -76,7 +76,7 @@ def _load_piece(job: Job, operand: Operand, piece: Piece) -> list[Tensor]:
     members, dtype = piece.members, job.batch.dtype
     if piece.stop:
         return [operand.load(members.start, piece.start, piece.stop, dtype)]
-    if operand.extra and job.batch.traits.ordinary:
+    if operand.extra:
         indices = range(members.start, members.stop)
         return [operand.load_whole(member, dtype) for member in indices]
     values = [torch.empty_like(x, dtype=dtype) for x in operand.data[members]]
@@ -88,10 +88,10 @@ def _store_piece(
     job: Job, operand: Operand, piece: Piece, values: list[Tensor]
 ) -> None:
     for member, value in enumerate(values, piece.members.start):
-        if job.batch.traits.ordinary:
-            job.store(operand, member, piece.start, flat(value))
-        else:
+        if type(operand.storage) is Storage and not job.batch.traits.ordinary:
             operand.data[member].copy_(value)
+        else:
+            job.store(operand, member, piece.start, flat(value))
 
 
 def saturated_scalars(job: Job) -> Any:

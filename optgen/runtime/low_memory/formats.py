@@ -11,17 +11,24 @@ from ..core.scalars import Value
 from ..core.storage import FLOATS, NARROW, Formats, Storage
 from ..core.terms import Group, StateInfo, StateShape
 from .noise import parameter_keys
-from .storages import COMPENSATION, Kahan, Quantized, Stochastic, scale_key
+from .storages import (
+    COMPENSATION,
+    MASTER_BITS,
+    Kahan,
+    Master,
+    Quantized,
+    Stochastic,
+    scale_key,
+)
 
 SMALLEST_QUANTIZED = 4096
 """Tensors with fewer elements stay as they are."""
 _ROUNDINGS = get_args(Rounding)
-_PARAMETER_STORAGES = {"stochastic": Stochastic, "kahan": Kahan}
 _SEED_FOR_REPLICAS = 0
 
 
 class LowMemoryFormats(Formats):
-    companions = (COMPENSATION,)
+    companions = (COMPENSATION, MASTER_BITS)
 
     def check(self, name: str, states: Sequence[StateInfo], group: Group) -> None:
         if _rounding(group) not in _ROUNDINGS:
@@ -48,23 +55,30 @@ class LowMemoryFormats(Formats):
     def is_stochastic(self, group: Group) -> bool:
         return _rounding(group) != "nearest" or group.get("state_dtype") is not None
 
-    def random_keys(self, group: Group, step: Value, positions: Value) -> Value:
-        return parameter_keys(group.get("rounding_seed") or 0, step, positions)
+    def random_keys(
+        self, group: Group, step: Value, positions: Value, offsets: Value
+    ) -> Value:
+        return parameter_keys(group.get("rounding_seed") or 0, step, positions, offsets)
 
     def extra_keys(self, key: str) -> tuple[str, ...]:
         return (scale_key(key),)
 
     def for_parameter(self, p: Tensor, group: Group) -> Storage:
-        if p.dtype in NARROW and _rounding(group) != "nearest":
-            return _PARAMETER_STORAGES.get(_rounding(group), Stochastic)(p.dtype)
-        return super().for_parameter(p, group)
+        rounding = _rounding(group)
+        if p.dtype not in NARROW or rounding == "nearest":
+            return super().for_parameter(p, group)
+        # float16 lacks float32's range, so no further bits could make it one.
+        if rounding == "master" and p.dtype is torch.bfloat16:
+            return Master()
+        return Stochastic(p.dtype) if rounding == "stochastic" else Kahan(p.dtype)
 
     def for_state(self, info: StateInfo, p: Tensor, group: Group) -> Storage:
         usual = super().for_state(info, p, group).dtype
-        if not info.like_param and self.is_stochastic(group):
-            # A small state costs nothing in float32, and there it cannot stall.
+        # A small state costs nothing in float32, and there it cannot stall.
+        is_small = not info.like_param and self.is_stochastic(group)
+        if is_small or _rounding(group) == "master":
             usual = torch.promote_types(usual, torch.float32)
-        asked = _asked_dtype(info, group)
+        asked = asked_dtype(info, group)
         if asked is None or usual.is_complex:
             return Storage(usual)
         may_narrow = info.like_param and not info.exact
@@ -80,7 +94,9 @@ class LowMemoryFormats(Formats):
     ) -> Storage | None:
         if tensor.dtype is torch.int8 and info.like_param:
             return Quantized()
-        chosen = _rounding(group) != "nearest" or _asked_dtype(info, group) is not None
+        if info is MASTER_BITS:
+            return Storage(torch.int16) if tensor.dtype is torch.int16 else None
+        chosen = _rounding(group) != "nearest" or asked_dtype(info, group) is not None
         if chosen and tensor.dtype.to_real() in NARROW:
             return Stochastic(tensor.dtype.to_real())
         return super().of_tensor(info, tensor, group)
@@ -91,7 +107,7 @@ def _rounding(group: Group) -> str:
     return rounding
 
 
-def _asked_dtype(info: StateInfo, group: Group) -> torch.dtype | None:
+def asked_dtype(info: StateInfo, group: Group) -> torch.dtype | None:
     asked = group.get("state_dtype")
     return asked.get(info.key) if isinstance(asked, dict) else asked
 

@@ -16,15 +16,17 @@ def mix(x: Value) -> Value:
     return x ^ (x >> 15)
 
 
-def parameter_keys(seed: int, step: Value, positions: Value) -> Value:
-    """A key for each parameter, from what all of its replicas know."""
+def parameter_keys(seed: int, step: Value, positions: Value, offsets: Value) -> Value:
+    """A key for each parameter, from what all of its replicas know. The upper 32 bits
+    hold the number of this rank's first element."""
     count = step.reshape(-1).long() if isinstance(step, Tensor) else int(step)
-    return mix(positions + mix(count + mix(seed + mix(seed >> 32))))
+    keys = mix(positions + mix(count + mix(seed + mix(seed >> 32))))
+    return keys + (offsets << 32) if isinstance(offsets, Tensor) or offsets else keys
 
 
 def counter_start(key: Value, operand: Value) -> Value:
     """Where the elements of one operand of a parameter start counting."""
-    return mix(key + operand)
+    return mix(key + operand) + (key >> 32)
 
 
 def random_bits(start: Value, like: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
-"""16-bit tensors that round without bias, and 8-bit states."""
+"""16-bit tensors that round without bias or keep what they lose, and 8-bit states."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ..core.keywords import Rounding
 from ..core.operands import CPU_PIECE
 from ..core.placement import Placement
 from ..core.scalars import Value
@@ -15,7 +16,8 @@ from .noise import counter_start, random_bits
 from .quantization import block_count, dequantize, quantize
 
 COMPENSATION = StateInfo("compensation", exact=True)
-_SMALLEST_NORMAL_HALF = 2.0**-14
+MASTER_BITS = StateInfo("master_bits", dtype="int16", exact=True)
+_SMALLEST_NORMAL_HALF, _SMALLEST_HALF = 2.0**-14, 2.0**-24
 
 
 def scale_key(key: str) -> str:
@@ -47,6 +49,7 @@ def round_to(x: Tensor, dtype: torch.dtype, bits: Tensor | None) -> Tensor:
 class Stochastic(Storage):
     """Rounds up or down, with the odds that make the result unbiased."""
 
+    rounding: ClassVar[Rounding] = "stochastic"
     stochastic = True
 
     def first_counter(self, key: Value, operand: int) -> Value:
@@ -60,18 +63,51 @@ class Stochastic(Storage):
 class Kahan(Stochastic):
     """A parameter that rounds to nearest, and a second tensor for what that left out."""
 
+    rounding = "kahan"
+    resolution = torch.float32
+
     def extra_key(self, key: str) -> str:
         return COMPENSATION.key
 
     def decode(self, data: Tensor, extra: Any, dtype: torch.dtype) -> Tensor:
-        values: Tensor = data.to(dtype) + extra.to(dtype)
-        return values
+        """A compensation beyond the weight's last place is that of a weight which the
+        user has since replaced, and is dropped."""
+        weights, rest = data.to(dtype), extra.to(dtype)
+        last_place = weights.abs() * torch.finfo(self.dtype).eps
+        if self.dtype is torch.float16:
+            last_place = last_place.maximum(weights.abs().clamp_max(_SMALLEST_HALF))
+        return weights + torch.where(rest.abs() <= last_place, rest, 0.0)
 
     def encode(self, value: Tensor, counter: Value) -> tuple[Tensor, Tensor | None]:
         nearest = round_to(value.float(), self.dtype, None)
         rest = torch.where(nearest.isfinite(), value.float() - nearest, 0.0)
         # The compensation is 16-bit too, and would lose small steps in just the same way.
         return nearest, super().encode(rest, counter)[0]
+
+
+@dataclass(frozen=True)
+class Master(Storage):
+    """A float32 weight as the nearest bfloat16, and the lower 16 bits of its pattern."""
+
+    dtype: torch.dtype = torch.bfloat16
+    rounding = "master"
+    resolution = torch.float32
+
+    def extra_key(self, key: str) -> str:
+        return MASTER_BITS.key
+
+    def decode(self, data: Tensor, extra: Any, dtype: torch.dtype) -> Tensor:
+        """A weight that the user has set to zero takes none of its old bits."""
+        weights = data.float()
+        pattern = weights.view(torch.int32) + torch.where(weights == 0, 0, extra.int())
+        return pattern.view(torch.float32).to(dtype)
+
+    def encode(self, value: Tensor, counter: Value) -> tuple[Tensor, Tensor | None]:
+        """Ties go away from zero, so that the lower bits, signed, are the difference."""
+        value = value.float()
+        pattern = value.view(torch.int32)
+        nearest = ((pattern + 0x8000) >> 16 << 16).view(torch.float32)
+        return torch.where(value.isnan(), value, nearest), pattern << 16 >> 16
 
 
 @dataclass(frozen=True)

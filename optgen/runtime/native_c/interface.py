@@ -18,6 +18,7 @@ class CRounding(IntEnum):
     NEAREST = 0
     STOCHASTIC = 1
     KAHAN = 2
+    MASTER = 3
 
 
 class CMode(IntEnum):

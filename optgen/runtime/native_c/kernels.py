@@ -15,7 +15,6 @@ from torch import Tensor
 from ..core.job import Job
 from ..core.operands import GRAD, Operand
 from ..core.storage import Storage
-from ..low_memory.storages import Kahan
 from ..stages.launch import Action, Launch, Stage, Window
 from .building import BuildError, compiler_command, load_library
 from .interface import CFormat, CLaunch, CMode, COperand, CRounding
@@ -45,9 +44,7 @@ def c_obstacle() -> str | None:
 
 
 def _c_rounding(storage: Storage) -> CRounding:
-    if isinstance(storage, Kahan):
-        return CRounding.KAHAN
-    return CRounding.STOCHASTIC if storage.stochastic else CRounding.NEAREST
+    return CRounding[storage.rounding.upper()]
 
 
 def _built(source: str, macros: dict[str, int]) -> ctypes.CDLL:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core.storage import Storage
-from ..low_memory.storages import Kahan
 
 TRITON_TILE = 2048
 
@@ -28,6 +27,7 @@ class TritonProgram(NamedTuple):
 
 def _triton_constants(program: TritonProgram, tl: Any) -> dict[str, Any]:
     storages = program.storages
+    roundings = [storage and storage.rounding for storage in storages]
     types = {torch.float64: tl.float64, torch.float32: tl.float32, torch.int8: tl.int8}
     types |= {torch.float16: tl.float16, torch.bfloat16: tl.int16}
     return {
@@ -36,7 +36,8 @@ def _triton_constants(program: TritonProgram, tl: Any) -> dict[str, Any]:
         "SWITCHES": tl.constexpr(program.switches),
         "TYPES": tl.constexpr(tuple(x and types[x.dtype] for x in storages)),
         "DITHERED": tl.constexpr(tuple(bool(x and x.stochastic) for x in storages)),
-        "KAHAN": tl.constexpr(tuple(isinstance(x, Kahan) for x in storages)),
+        "MASTER": tl.constexpr(tuple(x == "master" for x in roundings)),
+        "KAHAN": tl.constexpr(tuple(x == "kahan" for x in roundings)),
     }
 
 

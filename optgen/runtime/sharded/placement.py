@@ -1,6 +1,7 @@
 """Which part of a DTensor this rank holds."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
@@ -63,6 +64,16 @@ class Sharding(Placement):
             whole, self.mesh, placements, src_data_rank=None
         )
         return placed
+
+    def offset(self) -> int:
+        """Where the shard is one run of the whole tensor, as in FSDP2, this is its start.
+        Any other shard gets numbers that no other rank's has."""
+        rows = self._positions.get(-len(self.shape))
+        if len(self._positions) == 1 and rows is not None and len(rows):
+            first, last = int(rows[0]), int(rows[-1])
+            if last - first + 1 == len(rows):
+                return first * math.prod(self.shape[1:])
+        return self.rank_and_count[0] * math.prod(self.shape)
 
     def batch_key(self, elementwise: bool) -> Hashable:
         if any(placement.is_partial() for placement in self.placements):

@@ -9,6 +9,7 @@ from ..core.batch import Batch
 from ..core.operands import Operand, piece_size, pieces
 from ..core.uploads import upload
 
+_Role = tuple[int, str]
 _SMALL_TENSOR = 1 << 16
 """Tensors with fewer elements cost less to copy together than to call for."""
 
@@ -25,7 +26,7 @@ class Packs:
         cuts = pieces([sizes[member] for member in small], piece_size(batch.device))
         runs = [small[piece.members] for piece in cuts]
         room = max((sum(sizes[member] for member in run) for run in runs), default=0)
-        scratch: dict[int, Tensor] = {}
+        scratch: dict[_Role, Tensor] = {}
         packs = [Pack(run, sizes, batch.device, scratch, room) for run in runs]
         self.divided = packs, sorted(set(everyone) - set(small))
         """The packs, and the members that are in none."""
@@ -37,14 +38,14 @@ class Pack:
         members: list[int],
         sizes: list[int],
         device: torch.device,
-        scratch: dict[int, Tensor],
+        scratch: dict[_Role, Tensor],
         room: int,
     ) -> None:
         self.members, self.device = members, device
         self.sizes = [sizes[member] for member in members]
         self.size = sum(self.sizes)
         self._scratch, self._room = scratch, room
-        self._parts: dict[int, list[Tensor]] = {}
+        self._parts: dict[_Role, list[Tensor]] = {}
 
     @functools.cached_property
     def indices(self) -> Tensor:
@@ -54,17 +55,26 @@ class Pack:
     def lengths(self) -> Tensor:
         return upload(self.sizes, torch.int64, self.device)
 
-    def gather(self, operand: Operand) -> Tensor:
-        index, tensors = operand.index, [operand.data[i] for i in self.members]
-        if index not in self._scratch:
-            self._scratch[index] = tensors[0].new_empty(self._room)
-        joined = self._scratch[index][: self.size]
-        if index not in self._parts:  # Views are slow to make.
+    def gather(self, operand: Operand) -> tuple[Tensor, Tensor | None]:
+        """The members' data and extra tensors, each end to end."""
+        data = self._gather((operand.index, "data"), operand.data)
+        if operand.extra is None:
+            return data, None
+        return data, self._gather((operand.index, "extra"), operand.extra)
+
+    def _gather(self, key: _Role, column: list[Tensor]) -> Tensor:
+        tensors = [column[member] for member in self.members]
+        if key not in self._scratch:
+            self._scratch[key] = tensors[0].new_empty(self._room)
+        joined = self._scratch[key][: self.size]
+        if key not in self._parts:  # Views are slow to make.
             pairs = zip(joined.split(self.sizes), tensors, strict=True)
-            self._parts[index] = [x.as_strided(t.shape, t.stride()) for x, t in pairs]
-        torch._foreach_copy_(self._parts[index], tensors)
+            self._parts[key] = [x.as_strided(t.shape, t.stride()) for x, t in pairs]
+        torch._foreach_copy_(self._parts[key], tensors)
         return joined
 
     def scatter(self, operand: Operand) -> None:
-        tensors = [operand.data[member] for member in self.members]
-        torch._foreach_copy_(tensors, self._parts[operand.index])
+        for part, column in (("data", operand.data), ("extra", operand.extra)):
+            if column:
+                tensors = [column[member] for member in self.members]
+                torch._foreach_copy_(tensors, self._parts[operand.index, part])

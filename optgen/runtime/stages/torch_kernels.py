@@ -91,7 +91,8 @@ class TorchKernels:
             window.rows[members] = _reduced(value, op, window).view(1, -1)
 
     def _run_pack(self, pack: Pack) -> None:
-        data = [operand and pack.gather(operand) for operand in self.operands]
+        parts = [pack.gather(x) if x else (None, None) for x in self.operands]
+        data, extras = map(list, zip(*parts, strict=True))
         if self.varying:
             rows = self.launch.scalar_table(self.variant.dtype)[pack.indices].T
             columns = rows.repeat_interleave(pack.lengths, dim=1, output_size=pack.size)
@@ -100,7 +101,7 @@ class TorchKernels:
             scalars = self.scalars_of(0)
         inputs = self.inputs_of(slice(pack.members[0], pack.members[-1] + 1))
         variant = self.variant._replace(reduces=not self.per_parameter)
-        values = self.call(variant, data, [None] * len(data), inputs, scalars, None)
+        values = self.call(variant, data, extras, inputs, scalars, None)
         for index in self.launch.stage.written(self.job.scalars.switches):
             if operand := self.operands[index]:
                 pack.scatter(operand)

@@ -85,10 +85,10 @@ static void run_chunk(const Work *work, int64_t index, Place *places, real *scal
         for (int64_t k = 0; k < launch->operands; k++) {
             const Operand *o = &launch->operand[k];
             real *tile = places[k].data = tiles + k * TILE;
-            if (o->rounding != NEAREST && o->mode & WRITE)
-                places[k].counter =
-                    (mix((uint32_t)launch->keys[tensor] + (uint32_t)k) + (uint32_t)start) * STRIDE;
-            if (o->rounding == KAHAN) places[k].rest = (uint16_t *)o->extra[tensor] + start;
+            if (o->mode & WRITE && (o->rounding == STOCHASTIC || o->rounding == KAHAN))
+                places[k].counter = first_counter(launch->keys[tensor], k, start);
+            if (o->rounding == KAHAN || o->rounding == MASTER)
+                places[k].rest = (uint16_t *)o->extra[tensor] + start;
             if (o->mode && is_direct(o))
                 places[k].data = o->data[tensor] + start * (o->format == FLOAT64   ? 8
                                                             : o->format == FLOAT32 ? 4

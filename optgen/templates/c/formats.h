@@ -26,6 +26,14 @@ INLINE uint32_t narrow(float x, const int format, const int dither, uint32_t ran
     return x != x ? 0x7FFF0000 : b << 16 | (bits_of(x) & 0x80000000);
 }
 
+/* A compensation beyond the weight's last place is that of a weight that has been replaced. */
+INLINE float compensated(float x, float rest, const int format) {
+    const float size = __builtin_fabsf(x), lost = __builtin_fabsf(rest);
+    const int fits = format == BFLOAT16 ? lost <= size * 0x1p-7f
+                                        : (lost <= size * 0x1p-10f) | ((lost <= size) & (lost <= 0x1p-24f));
+    return x + float_of(bits_of(rest) & -(uint32_t)fits);
+}
+
 /* `format` and `rounding` are constants, so each call leaves only its own lines. The driver
    decodes an INT8 operand into a tile of reals, and encodes it afterwards. */
 INLINE real load(Place place, int32_t i, const int format, const int rounding) {
@@ -34,7 +42,8 @@ INLINE real load(Place place, int32_t i, const int format, const int rounding) {
     if (format == FLOAT64) return (real)((const double *)place.data)[i];
     if (format == FLOAT32) return ((const float *)place.data)[i];
     const float x = widen(((const uint16_t *)place.data)[i], format);
-    return rounding == KAHAN ? x + widen(place.rest[i], format) : x;
+    if (rounding == MASTER) return float_of(bits_of(x) + (x == 0 ? 0 : (uint32_t)(int16_t)place.rest[i]));
+    return rounding == KAHAN ? compensated(x, widen(place.rest[i], format), format) : x;
 }
 
 INLINE void store_kahan(Place place, int32_t i, const int format, float value) {
@@ -46,11 +55,17 @@ INLINE void store_kahan(Place place, int32_t i, const int format, float value) {
         (format == BFLOAT16 ? bits_of(lost) + (random >> 16) : narrow(lost, format, 1, random)) >> 16;
 }
 
+INLINE void store_master(Place place, int32_t i, float value) {
+    ((uint16_t *)place.data)[i] = (bits_of(value) + (value == value ? 0x8000 : 0)) >> 16;
+    place.rest[i] = (uint16_t)bits_of(value);
+}
+
 INLINE void store(Place place, int32_t i, const int format, const int rounding, real value) {
     if (format == ABSENT) return;
     if (format == INT8) ((real *)place.data)[i] = value;
     else if (format == FLOAT64) ((double *)place.data)[i] = value;
     else if (format == FLOAT32) ((float *)place.data)[i] = (float)value;
+    else if (rounding == MASTER) store_master(place, i, (float)value);
     else if (rounding == KAHAN) store_kahan(place, i, format, (float)value);
     else
         ((uint16_t *)place.data)[i] =

@@ -50,6 +50,9 @@ INLINE uint32_t mix(uint32_t x) {
 
 /* Counters come multiplied by STRIDE, so that a stage's operands share `i * STRIDE`. */
 #define STRIDE 0x61C88647u
+INLINE uint32_t first_counter(int64_t key, int64_t operand, int64_t start) {
+    return (mix((uint32_t)(key + operand)) + (uint32_t)((key >> 32) + start)) * STRIDE;
+}
 INLINE uint32_t noise(uint32_t counter, uint32_t i) {
     const uint32_t x = counter + i * STRIDE;
     return (x ^ (x >> 15)) * 0x735A2D97u;

@@ -1,18 +1,29 @@
 """Loads and stores for each kind of an entry point's arguments. An absent one is None."""
 
 from .arithmetic import real
-from .formats import dithered, nearest, random_bits, read_codes, widen, write_codes
-from .preamble import DITHERED, KAHAN, REAL, TYPES, jit, tl
+from .formats import (
+    bits_of,
+    compensated,
+    dithered,
+    float_of,
+    nearest,
+    random_bits,
+    read_codes,
+    upper_half,
+    widen,
+    write_codes,
+)
+from .preamble import DITHERED, KAHAN, MASTER, REAL, TYPES, jit, tl
 from .tiles import read, write
 
 
 @jit
 def addresses(table, SLOT: tl.constexpr, tensor, count):
-    # Of an operand's data, its Kahan compensation and its 8-bit scales; or 0.
+    # Of an operand's data, its compensation or master bits, and its 8-bit scales; or 0.
     data = 0 if TYPES[SLOT] is None else tl.load(table + tensor)
-    compensation = tl.load(table + count + tensor) if KAHAN[SLOT] else 0
+    rest = tl.load(table + count + tensor) if KAHAN[SLOT] or MASTER[SLOT] else 0
     scales = tl.load(table + count + tensor) if tl.int8 == TYPES[SLOT] else 0
-    return data, compensation, scales
+    return data, rest, scales
 
 
 @jit
@@ -23,7 +34,12 @@ def load(at, SLOT: tl.constexpr, i, size, WHOLE: tl.constexpr):
         x = read_codes(at[0], at[2], i, size, WHOLE)
     else:
         x = widen(read(at[0], i, size, TYPES[SLOT], WHOLE))
-    return x + widen(read(at[1], i, size, TYPES[SLOT], WHOLE)) if KAHAN[SLOT] else x
+    if KAHAN[SLOT]:
+        x = compensated(x, widen(read(at[1], i, size, TYPES[SLOT], WHOLE)), TYPES[SLOT])
+    elif MASTER[SLOT]:
+        lower = read(at[1], i, size, tl.int16, WHOLE).to(tl.int32)
+        x = float_of(bits_of(x) + tl.where(x == 0, 0, lower))
+    return x
 
 
 @jit
@@ -42,6 +58,9 @@ def store(at, SLOT: tl.constexpr, value, keys, tile, i, WHOLE: tl.constexpr):
             write(at[1], i, size, dithered(lost, bits, TYPE), WHOLE)
         else:
             write(at[0], i, size, dithered(x, bits, TYPE), WHOLE)
+    elif MASTER[SLOT]:
+        write(at[0], i, size, upper_half(x, bits_of(x) + 0x8000), WHOLE)
+        write(at[1], i, size, bits_of(x).to(tl.int16), WHOLE)
     elif TYPE is not None:
         write(at[0], i, size, nearest(x, TYPE), WHOLE)
 

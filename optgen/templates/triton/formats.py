@@ -13,7 +13,7 @@ def mix(x):
 
 @jit
 def random_bits(key, stream, i):
-    x = (mix(key.to(tl.uint32) + stream) + i.to(tl.uint32)) * 0x61C88647
+    x = (mix(key.to(tl.uint32) + stream) + (i + (key >> 32)).to(tl.uint32)) * 0x61C88647
     return (((x ^ (x >> 15)) * 0x735A2D97) >> 1).to(tl.int32)
 
 
@@ -58,6 +58,14 @@ def dithered(value, bits, TYPE: tl.constexpr):
         rounded = float_of(pattern >> 13 << 13) - lift
         signed = float_of(bits_of(rounded) | (bits_of(x) >> 31 << 31))
         return tl.where(x == x, signed, x).to(TYPE)
+
+
+@jit
+def compensated(x, rest, TYPE: tl.constexpr):
+    last_place = tl.abs(x) * (2.0**-7 if TYPE == tl.int16 else 2.0**-10)
+    if TYPE == tl.float16:
+        last_place = tl.maximum(last_place, tl.minimum(tl.abs(x), 2.0**-24))
+    return x + tl.where(tl.abs(rest) <= last_place, rest, 0)
 
 
 @jit

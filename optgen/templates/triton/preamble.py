@@ -10,6 +10,7 @@ SWITCHES: tl.constexpr
 TYPES: tl.constexpr  # By operand, its dtype or None. bfloat16 travels as int16.
 DITHERED: tl.constexpr  # By operand, whether it rounds stochastically.
 KAHAN: tl.constexpr  # By operand, whether a second tensor keeps the rounding error.
+MASTER: tl.constexpr  # By operand, whether a second tensor keeps the lower 16 bits.
 
 if not INTERPRETED:  # noqa: F821
     from triton.language.extra import libdevice
