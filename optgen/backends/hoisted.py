@@ -98,10 +98,14 @@ class HostWriter:
         wanted = set(roots if named else ())
         for node in nodes:
             code = self.operation(node)
-            # A condition may be twice as long: black wraps it well, and its parts lack names.
+            # A condition may be twice as long, as black wraps it well.
             too_long = len(code.text) > LONGEST_INLINE * (1 + (node.type is Type.BOOL))
-            if node in wanted or too_long or self.is_worth_a_name(node, uses[node]):
-                is_part = node.type is Type.BOOL and node not in roots
+            worth = node in wanted or too_long or self.is_worth_a_name(node, uses[node])
+            is_part = node.type is Type.BOOL and node not in roots
+            if worth and is_part and self.hint(node, "?") == "?":
+                # A name that says nothing serves only to keep the code from swelling.
+                worth = len(code.text) * uses[node] > 16 * LONGEST_INLINE
+            if worth:
                 wholes = (root for root in roots if node in postorder([root]))
                 otherwise = f"{self.hint(next(wholes))}_part" if is_part else ""
                 name = self.name(node, otherwise)

@@ -35,7 +35,7 @@ _WORDS = {
 }  # fmt: skip
 _NEGATED = {"logical_or": "neither_{}_nor_{}", "logical_and": "not_both_{}_and_{}"}
 _AGAINST_ZERO = {"ne": "has_{}", "gt": "{}_is_positive"}
-_MADE_UP = re.compile(r"\w+#c?\d+$|(.*\.)?_+(_\d+)?$")
+_MADE_UP = re.compile(r"\w+#c?\d+$|(.*\.)?_+(_\d+)?,?$")
 """The names that lowering gives, and a spec's `_`."""
 
 
@@ -130,7 +130,8 @@ def describe(
 
 
 def _own_part(name: str) -> str:
-    return display_name(name).split("#")[0].rpartition(".")[2]
+    own = display_name(name).split("#")[0].rpartition(".")[2]
+    return own.replace(", ", "_and_").rstrip(",")
 
 
 def _words(node: Node, named: dict[Node, str], depth: int) -> str | None:

@@ -134,7 +134,7 @@ class _ShapeWriter:
         self.known[node] = code
 
     def _name(self, node: Node, text: str) -> Code:
-        hints = self.algorithm.literal.names
+        hints = self.host.writer.hints
         hint = node.attr[0] if node.op == "var" else hints.get(node, "shape")
         self.known[node] = Code(self.names.fresh(hint))
         self.lines.append(f"{self.known[node].text} = {text}")

@@ -89,6 +89,8 @@ class _Scheduler:
             + [(results[slot.variable], slot.exists) for slot in algorithm.small_slots]
             + [(total, self.guards.of(total.args[1])) for total in self.totals]
         )
+        tests = (node.args[0] for node in self.need if node.op == "where")
+        self.written = {self.guards.of(x): x for x in tests if self._is_switch(x)}
         self.glue: set[Node] = set()
         self._find_glue()
 
@@ -168,7 +170,7 @@ class _Scheduler:
     def _output(
         self, node: Node, value: Node, action: str, where: int | str | None, need: Node
     ) -> Output:
-        wanted = condition(self.guards.possible(need, self.algorithm.is_switch))
+        wanted = self._switch(self.guards.possible(need, self.algorithm.is_switch))
         return Output(node, value, action, where, need, wanted)
 
     def _for_glue(self, node: Node) -> Output:
@@ -192,7 +194,7 @@ class _Scheduler:
         operands = list(self.exists)
         reads = sorted(operands.index(node) for node in computed if node.op == "var")
         switches = [output.wanted for output in outputs]
-        switches += [condition(self.exists[operands[index]]) for index in reads]
+        switches += [self._switch(self.exists[operands[index]]) for index in reads]
         scalars = []
         for node in map(in_kernels, computed):
             for index, arg in enumerate(node.args):
@@ -213,6 +215,10 @@ class _Scheduler:
             tuple(dict.fromkeys(scalars)),
             tuple(dict.fromkeys(s for s in switches if s is not TRUE)),
         )
+
+    def _switch(self, guard: Node) -> Node:
+        """The spec's own test for `guard`, if it has one, so that the two are one switch."""
+        return self.written.get(guard, condition(guard)) if guard.args else guard
 
     def _is_switch(self, test: Node) -> bool:
         return test.op != "const" and self.algorithm.only_switches(test)

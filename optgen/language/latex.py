@@ -120,8 +120,9 @@ def _rows(block: Block, depth: int) -> Iterator[str]:
     lead = "& " + r"\quad " * depth
     for statement in block:
         match statement:
-            case Equation(target=target, value=value):
-                yield rf"{lead}{_symbol(target)} \leftarrow {expression_latex(value)}"
+            case Equation(target=target, value=value, whole=None):
+                names = ", ".join(map(_symbol, display_name(target).split(", ")))
+                yield rf"{lead}{names} \leftarrow {expression_latex(value)}"
             case Choice(test=test, then=then, otherwise=otherwise) if assigned(
                 (statement,)
             ):

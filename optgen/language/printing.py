@@ -4,7 +4,7 @@ import re
 
 from sympy import Expr
 
-from optgen.language.expressions import python_value, split
+from optgen.language.expressions import call, python_value, split
 from optgen.language.program import Block, Choice, Equation, Repeat, Statement
 
 INFIX = {
@@ -16,12 +16,22 @@ INFIX = {
 }  # fmt: skip
 REDUCTIONS = ("sum", "mean", "norm", "amax", "amin")
 _ATOM = 9
+_SHOWN = {
+    r"#(\d+)(?=\.return\b)": r"_\1",  # Which call of a helper,
+    r"\.return#": "_",  # and which of its results.
+    r"\.return$": "",
+    r"^\.__\d+$": "_",  # A helper's `_`, whatever its number.
+    r"^_#(\d+)\.value$": r"value_\1",
+    r"^(_(#\d+)?)?\.": "",
+    r"#(\d+)\.": r"\1.",
+}
 
 
 def display_name(name: str) -> str:
     """A symbol's name without what only keeps it unique."""
-    name = re.sub(r"^_#?(\d*)\.value$", r"value\1", name.removeprefix("."))
-    return re.sub(r"\.return(?:#(\d+))?$", r"\1", re.sub(r"#(\d+)\.", r"\1.", name))
+    for pattern, shown in _SHOWN.items():
+        name = re.sub(pattern, shown, name)
+    return name
 
 
 def expression_text(expr: Expr, context: int = 0) -> str:
@@ -67,7 +77,10 @@ def _text(expr: Expr) -> tuple[int, str]:
 
 
 def equation_text(equation: Equation) -> str:
-    return f"{display_name(equation.target)} = {expression_text(equation.value)}"
+    value = equation.value
+    if equation.whole is not None:
+        value = call("item", equation.whole, *split(value)[1][1:])
+    return f"{display_name(equation.target)} = {expression_text(value)}"
 
 
 def statement_text(statement: Statement) -> str:
@@ -92,6 +105,8 @@ def block_lines(block: Block) -> list[str]:
     lines, unpacked = [], []
     for statement in block:
         match statement:
+            case Equation(whole=whole) if whole is not None:
+                pass
             case Equation(target=target, value=value) if is_unpacked(value):
                 whole, index, count = split(value)[1]
                 unpacked.append(display_name(target))

@@ -22,6 +22,8 @@ class Equation:
     """Whether it is written with `+=` or the like, which torch would do in place."""
     implied: bool = False
     """Whether the reader made it, as for a helper's argument or a loop's variable."""
+    whole: Expr | None = None
+    """For a part of `a, b = whole`, what the equation before the parts computes."""
 
 
 @dataclass(frozen=True)

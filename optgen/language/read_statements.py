@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType
+from typing import Any
 
 import sympy
 from sympy import Expr
@@ -12,6 +13,7 @@ from sympy import Expr
 from optgen import limits
 from optgen.errors import SpecError
 from optgen.language.expressions import call, literal, split
+from optgen.language.printing import expression_text
 from optgen.language.program import Block, Check, Choice, Equation, Repeat, walk
 from optgen.language.read_expressions import Argument, ExpressionReader, bind
 from optgen.language.scope import Budget, Outer, Scope
@@ -104,7 +106,7 @@ class StatementReader(ExpressionReader):
             raise SpecError("this value is not used; write `name = ...`")
 
     def _assign(
-        self, target: ast.expr, value: Expr, source: ast.expr, **how: bool
+        self, target: ast.expr, value: Expr, source: ast.expr, **how: Any
     ) -> None:
         if isinstance(target, ast.Name):
             position = self.scope.source.position(source)
@@ -119,15 +121,14 @@ class StatementReader(ExpressionReader):
             )
         count = len(target.elts)
         kind, items = split(value)
+        names = tuple(map(ast.unparse, target.elts))
+        symbols = [
+            self.scope.bound.get(n) or sympy.Symbol(self.scope.symbol(n)) for n in names
+        ]
         if kind == "tuple":
             if len(items) != count:
                 raise SpecError(f"{len(items)} values cannot be given to {count} names")
             # An item that reads an earlier target is saved first, so `a, b = b, a` swaps.
-            names = map(ast.unparse, target.elts)
-            symbols = [
-                self.scope.bound.get(n) or sympy.Symbol(self.scope.symbol(n))
-                for n in names
-            ]
             parts = [
                 (
                     self.hold(item, source)
@@ -138,20 +139,18 @@ class StatementReader(ExpressionReader):
             ]
         else:
             if kind == "symbol":
-                self.unpacked.setdefault(items[0], tuple(map(ast.unparse, target.elts)))
-            whole = (
-                value if kind == "shape" else self._unchanging(value, target, source)
-            )
+                self.unpacked.setdefault(items[0], names)
+            is_plain = isinstance(source, ast.Name) and source.id not in names
+            if kind != "shape" and not is_plain:
+                # Held under the names of its parts, so that it prints as it was written.
+                label = ", ".join(map(expression_text, symbols)) + "," * (count == 1)
+                how["whole"] = value
+                value = self.hold(value, source, self.budget.prefix("_") + label)
             parts = [
-                call("item", whole, literal(i), literal(count)) for i in range(count)
+                call("item", value, literal(i), literal(count)) for i in range(count)
             ]
         for element, part in zip(target.elts, parts, strict=True):
             self._assign(element, part, source, **how)
-
-    def _unchanging(self, value: Expr, target: ast.expr, source: ast.expr) -> Expr:
-        names = {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
-        plain = isinstance(source, ast.Name) and source.id not in names
-        return value if plain else self.hold(value, source)
 
     def _choice(
         self,
@@ -298,8 +297,11 @@ class StatementReader(ExpressionReader):
         kind, items = split(value)
         name = self.scope.prefix + "return"
         if kind == "tuple":
+            # Only several `return`s need common names for what has a name already.
+            alone = sum(type(n) is ast.Return for n in ast.walk(self.scope.tree)) < 2
             parts = [
-                self.hold(item, node, f"{name}#{i}") for i, item in enumerate(items)
+                x if alone and x.is_Symbol else self.hold(x, node, f"{name}#{i}")
+                for i, x in enumerate(items)
             ]
             result = call("tuple", *parts)
         else:

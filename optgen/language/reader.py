@@ -236,9 +236,11 @@ class _SpecReader:
         def zeroed(inner: Statement) -> Statement:
             if isinstance(inner, Check | Repeat):
                 return inner
+            zero = {sympy.Symbol(name): sympy.S.Zero}
             with sympy.evaluate(False):
-                expr = expression_of(inner).xreplace({sympy.Symbol(name): sympy.S.Zero})
-            return with_expression(inner, expr)
+                if isinstance(inner, Equation) and inner.whole is not None:
+                    return dataclasses.replace(inner, whole=inner.whole.xreplace(zero))
+                return with_expression(inner, expression_of(inner).xreplace(zero))
 
         return rewritten((statement,), zeroed)[0]
 

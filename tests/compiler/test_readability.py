@@ -10,6 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from optgen.backends.checks import check_functions
 from optgen.compiler import analyse
+from optgen.language.latex import block_latex
+from optgen.language.printing import block_lines, statement_text
 from optgen.optim._runtime.core.terms import Facts
 from tests.compiler.helpers import load
 from tests.support import ROOT, make, optimizer_class
@@ -21,6 +23,10 @@ UNREADABLE = {
     "a constant named after a variable": r"_(is|above|below)_step_size\b",
     "logic in calls": r"negate\((both|either)\(|violated\((both|either|negate)\(",
     "a helper for a Python bool": r"(both|either|negate)\((truth\(|\"\w+\" in at)",
+    "a number run into a name": r"\b(value\d+|__\d+|refined\d+)\b",
+    "a part of a guard as a name": r"_part(_\d+)? =",
+    "a line that the spec does not have": r"= value(\[\d\]|\n +[a-z_]+, )|, \w+ = value\n",
+    "a shape that says nothing": r"\b(value|factors|choice|shape)(_\d+)? = .*\.(check|unless)\(",
 }
 
 
@@ -44,6 +50,61 @@ def test_no_message_shows_a_value_twice():
     ]
     assert len(messages) > 100
     assert [fields for fields in messages if len(set(fields)) < len(fields)] == []
+
+
+def test_no_switch_is_listed_twice():
+    lists = [
+        list(map(ast.unparse, node.value.elts))
+        for path in MODULES
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Assign)
+        and ast.unparse(node.targets[0]) == "self.switches"
+    ]
+    assert len(lists) > 30
+    assert [each for each in lists if len(set(each)) < len(each)] == []
+
+
+HELPERS = """
+    from optgen import qr
+
+    def halves(x):
+        q, _ = qr(x)
+        return q, x / 2
+
+    def swapped(x, y):
+        return y, x
+
+    @optimizer
+    def Trial(p, g, t, *, lr=1.0):
+        a, b = halves(g)
+        c, d = halves(b)
+        a, d = swapped(a, d)
+        p = p - lr * (a + 2 * c + 3 * d)
+"""
+
+
+def test_helpers_and_unpacking_show_as_they_were_written(tmp_path):
+    body = analyse(load(tmp_path, HELPERS)).program.body
+    assert block_lines(body)[:8] == [
+        "q, _ = qr(g)",
+        "halves_1 = g / 2",
+        "a = q",
+        "b = halves_1",
+        "q_2, _ = qr(b)",
+        "halves_2_1 = b / 2",
+        "c = q_2",
+        "d = halves_2_1",
+    ]
+    assert statement_text(body[1]) == "q = qr(g)[0]"
+    assert r"q, \mathrm{\_} \leftarrow \operatorname{qr}" in block_latex(body)
+
+
+def test_a_helper_that_returns_its_arguments_swaps_them(tmp_path):
+    p = torch.zeros(2, 2)
+    p.grad = g = torch.tensor([[1.0, 2.0], [3.0, 5.0]])
+    expected = -(g / 4 + 5 * torch.linalg.qr(g).Q)
+    load(tmp_path, HELPERS).build()([p], implementation="single").step()
+    torch.testing.assert_close(p, expected)
 
 
 @pytest.mark.parametrize(
