@@ -186,8 +186,10 @@ class _Scheduler:
 
     def _stage(self, outputs: list[Output]) -> Stage:
         needed = functools.reduce(self.guards.either, (x.need for x in outputs))
+        # Not by `_kernel_args`, which may skip an arm, and so what is needed under it.
         need = self.guards.needs(
-            [(x.value, x.need) for x in outputs], self._kernel_args
+            [(x.value, x.need) for x in outputs],
+            lambda node: tensor_args(node) if self._inlines(node) else [],
         )
         nodes = postorder([output.value for output in outputs], self._kernel_args)
         computed = [node for node in nodes if self._inlines(node)]
