@@ -28,6 +28,7 @@ def settings() -> Settings:
         "bfloat16": (narrow, AdamW),
         "kahan": (narrow, functools.partial(AdamW, rounding="kahan")),
         "stochastic": (narrow, functools.partial(AdamW, rounding="stochastic")),
+        "master": (narrow, functools.partial(AdamW, rounding="master")),
         "int8": (wide, functools.partial(AdamW, state_dtype=torch.int8)),
         "optimi kahan": (
             narrow,

@@ -1,4 +1,4 @@
-"""Whole steps in float32, as ratios to their peers, alternated in one process."""
+"""Whole steps, as ratios to their peers, alternated in one process."""
 
 import argparse
 import functools
@@ -64,7 +64,7 @@ def adamw() -> None:
         "fused",
         "torch fused",
         fused,
-        {"mlp": None, "lora": 1.3, "resnet50": 1.15, "gpt2": 1.15},
+        {"mlp": None, "lora": 1.1, "resnet50": 1.1, "gpt2": 1.1},
     )
     compare(
         "AdamW",
@@ -115,12 +115,39 @@ def others() -> None:
         )
 
 
+def low_memory() -> None:
+    """AdamW's default step in each format, over torch's fused step in float32."""
+    narrow, wide = torch.bfloat16, parameters(MODELS["gpt2"])
+    theirs = torch.optim.AdamW(wide, fused=True)
+    for title, dtype, keywords, target in (
+        ("bfloat16", narrow, {}, 0.85),
+        ("stochastic", narrow, {"rounding": "stochastic"}, 0.85),
+        ("float16", torch.float16, {}, 0.85),
+        ("master", narrow, {"rounding": "master"}, 1.0),
+        ("Kahan", narrow, {"rounding": "kahan"}, 1.1),
+        ("int8 states", torch.float32, {"state_dtype": torch.int8}, 1.3),
+    ):
+        ours = optim.AdamW(parameters(MODELS["gpt2"], dtype), **keywords)
+        times = alternate({"ours": ours.step, "theirs": theirs.step})
+        report(f"AdamW {title}", "torch fused", "gpt2", *times.values(), target)
+
+
+def tensor_lr() -> None:
+    params, lr = parameters(MODELS["mlp"]), torch.tensor(1e-3)
+    ours, theirs = optim.AdamW(params, lr), torch.optim.AdamW(params, lr, fused=True)
+    times = alternate({"ours": ours.step, "theirs": theirs.step})
+    report("AdamW with a tensor lr", "torch fused", "mlp", *times.values(), 1.0)
+
+
 def muon() -> None:
     compare("Muon", None, "torch", [torch.optim.Muon], dict.fromkeys(MATRICES, 1.0))
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (adamw, fused, others, muon)}
+    sections = {
+        section.__name__: section
+        for section in (adamw, fused, others, low_memory, tensor_lr, muon)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")
     chosen = parser.parse_args().sections or sections

@@ -42,16 +42,16 @@ def _triton() -> str:
 
 
 def string_constant(name: str, text: str, start: str = "") -> str:
-    """An assignment of kernel text, after the constant `start` if there is one."""
+    """An assignment of kernel text, after the expression `start` if there is one."""
     text = re.sub(r"\n{3,}", "\n\n", text).strip()
-    assert '"""' not in text and "\\" not in text
-    return f'{name} = {f"{start} + " if start else ""}"""\n{text}\n"""\n'
+    assert '"""' not in text
+    return f'{name} = {f"{start} + " if start else ""}r"""\n{text}\n"""\n'
 
 
 def shared_text_module() -> str:
     """As Python, so that a vendored package needs no data files."""
     prelude = _c_file("prelude.h", included := set[str]())
-    header = _c_file("functions.h", included) + _c_file("formats.h", included)
+    header = _c_file("functions.h", included) + _c_file("loops.h", included)
     return "\n".join(
         [
             '"""The C and Triton that all optimizers\' kernels share."""\n',

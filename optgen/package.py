@@ -3,15 +3,13 @@
 import ast
 import functools
 import os
-import posixpath
 import shlex
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from optgen import runtime_index
-from optgen.backends.module import KERNELS, PARTS, TRACES
+from optgen.backends.module import KERNELS, TRACES
 from optgen.backends.templates import exported, render
 from optgen.compiler import (
     IMPLEMENTATIONS,
@@ -147,8 +145,14 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
     _check_names(classes)
 
     on_runtime = [name for name, stamp in kept.items() if stamp.support]
-    staying = {posixpath.join(part, name) for name in on_runtime for part in PARTS}
-    staying &= set(present)
+    # By their imports, as a user may have renamed them.
+    imported = (
+        x
+        for name in on_runtime
+        for x in _imports_of(name, read_text(options.out / name))
+    )
+    staying = {*on_runtime, *(f"{module.replace('.', '/')}.py" for module in imported)}
+    staying = {name for name in staying & set(present) if present[name].classes}
     if version:
         old_sources = {name: read_text(options.out / name) or "" for name in staying}
         files |= _support_files(files | old_sources, options)
@@ -195,14 +199,22 @@ def _stamped_common(text: str, origin: str, options: Options) -> str:
     return stamped(text, origin, options.command("TARGET"), options.notice)
 
 
+def _imports_of(name: str, text: str | None) -> list[str]:
+    """The dotted names of the package's modules that the file `name` imports."""
+    module = name.removesuffix(".py").replace("/", ".")
+    try:
+        return list(runtime_index.relative_imports(module, ast.parse(text or "")))
+    except (
+        SyntaxError
+    ):  # A user's edit has broken it, so it may need anything of its own.
+        return [f"{part}.{module}" for part in _PART_DOCS]
+
+
 def _support_files(sources: dict[str, str], options: Options) -> dict[str, str]:
     """The part of the runtime that these files import, and the folders' `__init__`s."""
     imported = {"combined"}
     for name, text in sources.items():
-        module = name.removesuffix(".py").replace("/", ".")
-        with suppress(SyntaxError):  # A user's edit has broken it, whatever it needs.
-            homes = runtime_index.relative_imports(module, ast.parse(text))
-            imported.update(home.removeprefix(f"{RUNTIME}.") for home in homes)
+        imported.update(x.removeprefix(f"{RUNTIME}.") for x in _imports_of(name, text))
     texts = {
         f"{RUNTIME}/{name.replace('.', '/')}.py": runtime_index.runtime_modules()[name]
         for name in runtime_index.needed_modules(imported)

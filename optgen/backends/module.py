@@ -1,11 +1,11 @@
 """Puts the back ends' code for one optimizer together."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from optgen import limits
 from optgen.backends import hooks, interface
-from optgen.backends.c import c_source
+from optgen.backends.c import c_header, c_source
 from optgen.backends.checks import check_functions
 from optgen.backends.code import python_literal, python_tuple
 from optgen.backends.docstrings import class_docstring
@@ -21,6 +21,7 @@ from optgen.ir.nodes import Kind
 from optgen.ir.stages import schedule
 from optgen.kernel_text import string_constant
 from optgen.language.program import REQUIRED
+from optgen.runtime.core.keywords import ImplementationName
 
 MAIN, KERNELS, TRACES = PARTS = "", "_kernels", "_traces"
 """An optimizer's code comes in these parts. In a package, the last two are folders."""
@@ -106,7 +107,7 @@ class _Optimizer:
             f"{self.prefix}_{x}".upper() for x in ("native", "c", "triton")
         )
         for constant, source, header in (
-            (c, c_source, "C_HEADER"),
+            (c, c_source, c_header(self.schedule)),
             (triton, triton_source, "TRITON_HEADER"),
         ):
             text = source(self.algorithm, self.schedule)
@@ -158,7 +159,7 @@ class _Optimizer:
                 yield field, self._define(part, name, source)
 
 
-BACK_ENDS = ("single", "foreach", "fused", "native")
+BACK_ENDS: tuple[str, ...] = get_args(ImplementationName)
 """Methods of `_Optimizer`. Each adds its definitions, and returns what runs them."""
 
 

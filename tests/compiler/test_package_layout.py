@@ -60,10 +60,11 @@ def test_a_package_gets_only_the_runtime_that_it_uses(name, only, more, out):
 def test_the_runtime_follows_the_modules_that_come_and_go(out, tmp_path):
     spec = spec_file(tmp_path, PLAIN)
     assert optgen("generate", "lamb", "--only", "fused", "--out", out) == 0
+    (out / "lamb.py").rename(out / "renamed.py")
     assert optgen("generate", spec, "--only", "single", "--out", out) == 0
     assert folders(out) == ALWAYS | {"fused", "tensor_ops", "in_place"}
     take_steps(imported(out).Lamb(random_tensors([(3,)])), range(1))
-    (out / "lamb.py").unlink()
+    (out / "renamed.py").unlink()
     assert optgen("generate", spec, "--only", "single", "--out", out) == 0
     assert folders(out) == ALWAYS | {"in_place"} and not list(out.rglob("lamb*.py"))
     assert optgen("generate", spec, "--single-file", "--out", out) == 0

@@ -8,7 +8,7 @@ import sympy
 
 from optgen.ir.build import elementwise, where
 from optgen.ir.nodes import ONE, Kind, make
-from optgen.ir.rewrites import REWRITES, without_select
+from optgen.ir.rewrites import REWRITES, without_division, without_select
 from optgen.ir.simplify import gather_scalars
 from optgen.ir.statements import Let
 
@@ -18,6 +18,8 @@ MEANINGS = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "pow": operator.pow,
+    "step": lambda: sympy.Symbol("t"),
     "square": lambda a: a**2,
     "matmul": sympy.Function("matmul"),
     "lerp": lambda a, b, w: a + w * (b - a),
@@ -101,3 +103,12 @@ def test_a_select_between_a_value_and_its_multiple_becomes_a_product(holds):
     assert meaning(factor.args[arm]) * meaning(value) == meaning(select.args[arm])
     other = where(select.args[0], elementwise("add", s, x), x)
     assert without_select(other) is other
+
+
+def test_only_a_division_by_a_power_of_the_step_becomes_a_product():
+    (b,), (x,) = variables("b", Kind.HOST), variables("x", Kind.PARAM)
+    correction = elementwise("sub", ONE, elementwise("pow", b, make("step")))
+    quotient = elementwise("div", x, correction)
+    assert without_division(quotient).op == "mul"
+    assert meaning(without_division(quotient)) == meaning(quotient)
+    assert without_division(by_number := elementwise("div", x, b)) is by_number

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 import shutil
 import subprocess
 
@@ -16,7 +17,6 @@ from optgen.optim._runtime.native_c.threads import ThreadPool
 from tests.support import (
     SPECS,
     WIDE,
-    fresh_class,
     make,
     optimizer_class,
     random_tensors,
@@ -191,40 +191,50 @@ def test_a_kernel_tells_autograd_that_it_wrote():
         loss.backward()
 
 
+FORMATS = [
+    (torch.bfloat16, {"rounding": "kahan"}),
+    (torch.bfloat16, {"rounding": "master"}),
+    (torch.float16, {"rounding": "stochastic"}),
+]
+
+
 @pytest.mark.parametrize(
-    "name", SPECS if WIDE else ["AdamW", "Rprop", "Adopt", "MADGRAD"]
+    "name, dtype, keywords",
+    [
+        (name, *setting)
+        for name in (SPECS if WIDE else ["AdamW", "Rprop", "Adopt", "MADGRAD"])
+        for setting in [
+            (torch.float32, {}),
+            *(FORMATS if WIDE or name == "AdamW" else ()),
+        ]
+    ],
+    ids=str,
 )
-def test_gcc_vectorises_the_stage_that_stores(name, monkeypatch):
+def test_gcc_vectorises_the_stage_that_stores(name, dtype, keywords, monkeypatch):
     if not shutil.which("gcc"):
         pytest.skip("gcc is not installed")
     sources, load = [], c_kernels.load_library
     monkeypatch.setattr(
         c_kernels, "load_library", lambda *args: sources.append(args) or load(*args)
     )
-    each = fresh_class(SPECS[name])(
-        random_tensors([(8, 8)]), **required(name), implementation="native"
-    )
-    getattr(each, "train", bool)()
-    take_steps(each, range(1))
+    params = random_tensors([(8, 8)], dtype=dtype)
+    take_steps(make(name, params, implementation="native", **keywords), range(1))
     command, source = next(args for args in sources if "stage_0" in args[1])
-    loop = source[: source.rindex("INDEPENDENT for")].count("\n") + 1
-    arguments = [
-        "gcc",
-        *command[1:],
-        "-march=native",
-        "-fopt-info-vec",
-        "-xc",
-        "-",
-        "-o",
-        os.devnull,
-    ]
+    # Entry points that nothing can call are dropped, which leaves the last stage's.
+    last = len(optimizer_class(name).rule.stages.each) - 1
+    source = re.sub(rf"(?m)^void (?!stage_{last}\()", "static void ", source)
+    lines = enumerate(source.split("\n"), 1)
+    loops = [number for number, line in lines if "INDEPENDENT for" in line]
+    arguments = ["gcc", *command[1:], "-march=native", "-fopt-info-vec", "-xc", "-"]
     report = subprocess.run(
-        arguments, input=source, text=True, capture_output=True, check=True
+        [*arguments, "-o", os.devnull],
+        input=source,
+        text=True,
+        capture_output=True,
+        check=True,
     ).stderr
-    assert any(
-        f":{loop}:" in line and "loop vectorized" in line
-        for line in report.splitlines()
-    )
+    vectorised = re.findall(r":(\d+):\d+: .*loop vectorized", report)
+    assert set(map(int, vectorised)) & set(loops)
 
 
 @pytest.mark.wide

@@ -89,10 +89,7 @@ static void run_chunk(const Work *work, int64_t index, Place *places, real *scal
                 places[k].counter = first_counter(launch->keys[tensor], k, start);
             if (o->rounding == KAHAN || o->rounding == MASTER)
                 places[k].rest = (uint16_t *)o->extra[tensor] + start;
-            if (o->mode && is_direct(o))
-                places[k].data = o->data[tensor] + start * (o->format == FLOAT64   ? 8
-                                                            : o->format == FLOAT32 ? 4
-                                                                                   : 2);
+            if (o->mode && is_direct(o)) places[k].data = o->data[tensor] + start * size_of(o->format);
             else if (o->mode & ZERO) memset(tile, 0, TILE * sizeof(real));
 #if QUANTIZED
             else if (o->mode & READ && o->format == INT8)

@@ -3,28 +3,12 @@
 
 #include "prelude.h"
 
-INLINE float widen(uint16_t h, const int format) {
-    if (format == BFLOAT16) return float_of((uint32_t)h << 16);
-    const uint32_t magnitude = (uint32_t)(h & 0x7FFF) << 13;
-    const uint32_t normal = magnitude + (magnitude >= 0x0F800000 ? 0x70000000 : 0x38000000);
-    const float x = magnitude < 0x00800000 ? float_of(magnitude + 0x38800000) - 0x1p-14f : float_of(normal);
-    return float_of(bits_of(x) | (uint32_t)(h & 0x8000) << 16);
-}
+/* How a stage uses an operand. These are constants, so each call leaves only its own lines. */
+typedef struct {
+    int mode, format, rounding;
+} Access;
 
-/* To the nearest, or with `dither` by the `random` bits. The result is in the top half. */
-INLINE uint32_t narrow(float x, const int format, const int dither, uint32_t random) {
-    if (format == BFLOAT16) {
-        const uint32_t b = bits_of(x);
-        return b + (x == x ? dither ? random >> 16 : 0x7FFF + (b >> 16 & 1) : 0);
-    }
-    const uint32_t magnitude = bits_of(x) & 0x7FFFFFFF;
-    const int subnormal = magnitude < 0x38800000;
-    /* float16's subnormals have the spacing of its first normal octave. */
-    uint32_t b = dither && subnormal ? bits_of(float_of(magnitude) + 0x1p-14f) - 0x00800000 : magnitude;
-    b = ((b + (dither ? random >> 19 : 0xFFF + (b >> 13 & 1))) >> 13) - 0x1C000;
-    b = !dither && subnormal ? bits_of(float_of(magnitude) + 0.5f) & 0x7FF : LEAST(b, 0x7C00u);
-    return x != x ? 0x7FFF0000 : b << 16 | (bits_of(x) & 0x80000000);
-}
+INLINE int has_rest(Access access) { return access.rounding == KAHAN || access.rounding == MASTER; }
 
 /* A compensation beyond the weight's last place is that of a weight that has been replaced. */
 INLINE float compensated(float x, float rest, const int format) {
@@ -34,40 +18,70 @@ INLINE float compensated(float x, float rest, const int format) {
     return x + float_of(bits_of(rest) & -(uint32_t)fits);
 }
 
-/* `format` and `rounding` are constants, so each call leaves only its own lines. The driver
-   decodes an INT8 operand into a tile of reals, and encodes it afterwards. */
-INLINE real load(Place place, int32_t i, const int format, const int rounding) {
-    if (format == ABSENT) return 0;
-    if (format == INT8) return ((const real *)place.data)[i];
-    if (format == FLOAT64) return (real)((const double *)place.data)[i];
-    if (format == FLOAT32) return ((const float *)place.data)[i];
-    const float x = widen(((const uint16_t *)place.data)[i], format);
-    if (rounding == MASTER) return float_of(bits_of(x) + (x == 0 ? 0 : (uint32_t)(int16_t)place.rest[i]));
-    return rounding == KAHAN ? compensated(x, widen(place.rest[i], format), format) : x;
+/* A bfloat16 value and its second tensor's, each in the upper half of a word. */
+typedef struct {
+    uint32_t data, rest;
+} Halves;
+
+INLINE float from_bfloat16(Halves x, const int rounding) {
+    if (rounding == KAHAN) return compensated(float_of(x.data), float_of(x.rest), BFLOAT16);
+    if (rounding != MASTER) return float_of(x.data);
+    return float_of(x.data + (float_of(x.data) == 0 ? 0 : (uint32_t)((int32_t)x.rest >> 16)));
 }
 
-INLINE void store_kahan(Place place, int32_t i, const int format, float value) {
-    const uint32_t nearest = narrow(value, format, 0, 0), random = noise(place.counter, (uint32_t)i);
-    const float kept = format == BFLOAT16 ? float_of(nearest & 0xFFFF0000) : widen(nearest >> 16, format);
-    const float lost = __builtin_fabsf(kept) < INFINITY ? value - kept : 0;
-    ((uint16_t *)place.data)[i] = nearest >> 16;
-    place.rest[i] =
-        (format == BFLOAT16 ? bits_of(lost) + (random >> 16) : narrow(lost, format, 1, random)) >> 16;
+/* Rounding would carry through a NaN whose lower half is not zero. Where all inputs are
+   bfloat16 there is no such NaN, and `guard` is off. The results' lower halves are left over. */
+INLINE Halves to_bfloat16(float x, const int rounding, uint32_t random, const int guard) {
+    const uint32_t b = bits_of(x), is_number = guard && x != x ? 0 : ~0u;
+    if (rounding == STOCHASTIC) return (Halves){b + (random >> 16 & is_number), 0};
+    if (rounding == MASTER) return (Halves){b + (0x8000 & is_number), b << 16};
+    const uint32_t nearest = b + ((0x7FFF + (b >> 16 & 1)) & is_number);
+    const float kept = float_of(nearest & 0xFFFF0000), lost = __builtin_fabsf(kept) < INFINITY ? x - kept : 0;
+    return (Halves){nearest, bits_of(lost) + (random >> 16)};
 }
 
-INLINE void store_master(Place place, int32_t i, float value) {
-    ((uint16_t *)place.data)[i] = (bits_of(value) + (value == value ? 0x8000 : 0)) >> 16;
-    place.rest[i] = (uint16_t)bits_of(value);
+/* `x` rounded by the `random` bits, to a value that float16 holds exactly. Its subnormals
+   have the spacing of its first normal octave, to which they are lifted. */
+INLINE float dithered_half(float x, uint32_t random) {
+    const float size = __builtin_fabsf(x), lift = size < 0x1p-14f ? 0x1p-14f : 0;
+    const float rounded = float_of((bits_of(size + lift) + (x == x ? random >> 19 : 0)) & ~0x1FFFu) - lift;
+    return __builtin_copysignf(rounded, x);
 }
 
-INLINE void store(Place place, int32_t i, const int format, const int rounding, real value) {
-    if (format == ABSENT) return;
-    if (format == INT8) ((real *)place.data)[i] = value;
-    else if (format == FLOAT64) ((double *)place.data)[i] = value;
-    else if (format == FLOAT32) ((float *)place.data)[i] = (float)value;
-    else if (rounding == MASTER) store_master(place, i, (float)value);
-    else if (rounding == KAHAN) store_kahan(place, i, format, (float)value);
-    else
-        ((uint16_t *)place.data)[i] =
-            narrow((float)value, format, rounding == STOCHASTIC, noise(place.counter, (uint32_t)i)) >> 16;
+/* What rounding to the nearest float16 leaves out. Adding a number whose last place is
+   float16's does that rounding. */
+INLINE float lost_by_half(float x) {
+    const uint32_t octave = bits_of(x) & 0x7F800000;
+    const float large = float_of((octave > 0x38800000 ? octave : 0x38800000) + 0x06C00000);
+    return __builtin_fabsf(x) < 65520 ? x - (x + large - large) : 0;
+}
+
+/* FLOAT16 and INT8 operands come as tiles, which are converted before and after the loop. */
+INLINE real load(Place place, int32_t i, Access access) {
+    if (access.format == ABSENT || !(access.mode & READ)) return 0;
+    if (access.format == INT8) return ((const real *)place.data)[i];
+    if (access.format == FLOAT64) return (real)((const double *)place.data)[i];
+    if (access.format == BFLOAT16) {
+        const uint32_t rest = has_rest(access) ? ((const uint16_t *)place.rest)[i] : 0;
+        return from_bfloat16((Halves){(uint32_t)((const uint16_t *)place.data)[i] << 16, rest << 16},
+                             access.rounding);
+    }
+    const float x = ((const float *)place.data)[i];
+    return access.rounding == KAHAN ? compensated(x, ((const float *)place.rest)[i], FLOAT16) : x;
+}
+
+INLINE void store(Place place, int32_t i, Access access, real value) {
+    const uint32_t random = noise(place.counter, (uint32_t)i);
+    if (access.format == ABSENT || !(access.mode & WRITE)) return;
+    if (access.format == INT8) ((real *)place.data)[i] = value;
+    else if (access.format == FLOAT64) ((double *)place.data)[i] = value;
+    else if (access.format == BFLOAT16) {
+        const Halves x = to_bfloat16((float)value, access.rounding, random, 1);
+        ((uint16_t *)place.data)[i] = x.data >> 16;
+        if (has_rest(access)) ((uint16_t *)place.rest)[i] = x.rest >> 16;
+    } else {
+        const float x = (float)value;
+        ((float *)place.data)[i] = access.rounding == STOCHASTIC ? dithered_half(x, random) : x;
+        if (access.rounding == KAHAN) ((float *)place.rest)[i] = dithered_half(lost_by_half(x), random);
+    }
 }

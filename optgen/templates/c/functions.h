@@ -16,13 +16,6 @@
 #define floor MATH(floor)
 #define ceil MATH(ceil)
 
-/* No element of a stage depends on another. */
-#ifdef __clang__
-#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define INDEPENDENT _Pragma("GCC ivdep")
-#endif
-
 /* By bits: of chained `?:`s, a compiler makes branches that it cannot vectorise. */
 INLINE real where(int test, real a, real b) {
     union {

@@ -34,10 +34,14 @@ INLINE float float_of(uint32_t b) {
 #define EACH(i) for (int64_t i = 0; i < n; i++)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
+/* Of the elements that a stage sees, which for INT8 are decoded ones. */
+INLINE int64_t size_of(int64_t format) {
+    return format == INT8 ? sizeof(real) : format == FLOAT64 ? 8 : format == FLOAT32 ? 4 : 2;
+}
+
 /* Where a run of one operand's elements starts. */
 typedef struct {
-    void *data;
-    uint16_t *rest;
+    void *data, *rest;
     uint32_t counter;
 } Place;
 
@@ -50,10 +54,11 @@ INLINE uint32_t mix(uint32_t x) {
 
 /* Counters come multiplied by STRIDE, so that a stage's operands share `i * STRIDE`. */
 #define STRIDE 0x61C88647u
+#define SCRAMBLE 0x735A2D97u
 INLINE uint32_t first_counter(int64_t key, int64_t operand, int64_t start) {
     return (mix((uint32_t)(key + operand)) + (uint32_t)((key >> 32) + start)) * STRIDE;
 }
 INLINE uint32_t noise(uint32_t counter, uint32_t i) {
     const uint32_t x = counter + i * STRIDE;
-    return (x ^ (x >> 15)) * 0x735A2D97u;
+    return (x ^ (x >> 15)) * SCRAMBLE;
 }

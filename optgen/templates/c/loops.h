@@ -1,0 +1,95 @@
+/* The loop of a stage over a run of elements. Its operands' formats pick one of three.
+   The compiler defines MOST_OPERANDS, as gcc vectorises no loop with arrays of varying length. */
+#pragma once
+
+#include "float16.h"
+#include "formats.h"
+
+/* A stage's equations for one element: `x` has a value for each operand, in and out. */
+typedef void Element(real *x, const real *scalars);
+
+/* No element of a stage depends on another. Loops over operands must vanish before the
+   loop over elements is vectorised. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define OPERANDS(k) _Pragma("clang loop unroll(full)") for (int k = 0; k < count; k++)
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#define OPERANDS(k) _Pragma("GCC unroll 1024") for (int k = 0; k < count; k++)
+#endif
+#define STAGE                                                                                                \
+    const Place *restrict at, const real *restrict scalars, Element *element, const Access *access,          \
+        const int count
+
+enum { HALF_TILE = 256 };
+typedef uint32_t Pair __attribute__((aligned(2), may_alias));
+
+INLINE void each_element(int32_t first, int32_t n, STAGE) {
+    INDEPENDENT for (int32_t i = first; i < n; i++) {
+        real x[MOST_OPERANDS];
+        OPERANDS(k) x[k] = load(at[k], i, access[k]);
+        element(x, scalars);
+        OPERANDS(k) store(at[k], i, access[k], x[k]);
+    }
+}
+
+/* Two bfloat16 values are one word, so that a vector loop needs no shuffle to widen them. */
+INLINE void each_pair(int32_t pairs, STAGE) {
+    INDEPENDENT for (int32_t i = 0; i < pairs; i++) {
+        real even[MOST_OPERANDS], odd[MOST_OPERANDS];
+        OPERANDS(k) {
+            const int reads = access[k].format && access[k].mode & READ;
+            const uint32_t data = reads ? ((const Pair *)at[k].data)[i] : 0;
+            const uint32_t rest = reads && has_rest(access[k]) ? ((const Pair *)at[k].rest)[i] : 0;
+            even[k] = from_bfloat16((Halves){data << 16, rest << 16}, access[k].rounding);
+            odd[k] = from_bfloat16((Halves){data & 0xFFFF0000, rest & 0xFFFF0000}, access[k].rounding);
+        }
+        element(even, scalars);
+        element(odd, scalars);
+        OPERANDS(k) if (access[k].format && access[k].mode & WRITE) {
+            const int rounding = access[k].rounding;
+            const Halves a = to_bfloat16((float)even[k], rounding, noise(at[k].counter, 2 * (uint32_t)i), 0);
+            const Halves b =
+                to_bfloat16((float)odd[k], rounding, noise(at[k].counter + STRIDE, 2 * (uint32_t)i), 0);
+            ((Pair *)at[k].data)[i] = a.data >> 16 | (b.data & 0xFFFF0000);
+            if (has_rest(access[k])) ((Pair *)at[k].rest)[i] = a.rest >> 16 | (b.rest & 0xFFFF0000);
+        }
+    }
+}
+
+INLINE void each_tile_of_float16(int32_t n, STAGE) {
+    float tiles[MOST_OPERANDS][2][HALF_TILE] __attribute__((aligned(64)));
+    for (int32_t start = 0; start < n; start += HALF_TILE) {
+        const int32_t length = LEAST(n - start, HALF_TILE);
+        Place here[MOST_OPERANDS];
+        OPERANDS(k) {
+            const int format = access[k].format, reads = format == FLOAT16 && access[k].mode & READ;
+            here[k] = at[k];
+            here[k].counter += (uint32_t)start * STRIDE;
+            if (format && access[k].mode) here[k].data = (char *)at[k].data + start * size_of(format);
+            if (format && has_rest(access[k])) here[k].rest = (uint16_t *)at[k].rest + start;
+            if (reads) widen_run(length, tiles[k][0], here[k].data);
+            if (reads && has_rest(access[k])) widen_run(length, tiles[k][1], here[k].rest);
+            if (format == FLOAT16) here[k].data = tiles[k][0], here[k].rest = tiles[k][1];
+        }
+        each_element(0, length, here, scalars, element, access, count);
+        OPERANDS(k) if (access[k].format == FLOAT16 && access[k].mode & WRITE) {
+            narrow_run(length, (uint16_t *)at[k].data + start, tiles[k][0]);
+            if (has_rest(access[k])) narrow_run(length, (uint16_t *)at[k].rest + start, tiles[k][1]);
+        }
+    }
+}
+
+INLINE void run_stage(int64_t n, STAGE) {
+    int has_float16 = 0, in_pairs = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+    OPERANDS(k) if (access[k].format && access[k].mode) {
+        has_float16 |= access[k].format == FLOAT16;
+        in_pairs &= access[k].format == BFLOAT16 && access[k].rounding != MASTER;
+    }
+    if (has_float16) each_tile_of_float16((int32_t)n, at, scalars, element, access, count);
+    else if (!in_pairs) each_element(0, (int32_t)n, at, scalars, element, access, count);
+    else {
+        each_pair((int32_t)n / 2, at, scalars, element, access, count);
+        if (n % 2) each_element((int32_t)n - 1, (int32_t)n, at, scalars, element, access, count);
+    }
+}
