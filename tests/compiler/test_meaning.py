@@ -56,6 +56,12 @@ def thrice(x):
 
 # Each function gives the new p, m and v.
 CASES = {
+    "a product that is scaled only in one arm": """
+        u = g @ g.T @ g
+        if t > 1:
+            u = 0.5 * u
+        p = p - 0.01 * u
+    """,
     "a swap": (
         "m, v = v + g, m; p = p - m * v",
         lambda p, g, t, m, v: (p - (v + g) * m, v + g, m),

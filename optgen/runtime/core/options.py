@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from .keywords import CHOOSING_KEYWORDS, KEYWORDS
 from .rule import Rule, violated
 from .terms import Facts, Group
+from .torch_private import is_fake
 
 _CONSTANT_TYPES = frozenset([float, int, bool, str])
 
@@ -104,7 +105,8 @@ def _as_number(
         if group.get("capturable"):
             return value if device is None else value.to(device, non_blocking=True)
         tracked = value.requires_grad and torch.is_grad_enabled()
-        return value.item() if value.is_cpu and not tracked else value
+        readable = value.is_cpu and not tracked and not is_fake(value)
+        return value.item() if readable else value
     if isinstance(value, tuple | list):
         return tuple(_as_number(rule, group, device, name, part) for part in value)
     may_be_none = name in rule.nullable or isinstance(rule.defaults[name], bool)
