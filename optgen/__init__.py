@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optgen.errors import OptgenError, SpecError, SpecWarning
-    from optgen.language.declarations import Shared, State
+    from optgen.language.declarations import Peer, Shared, State
     from optgen.language.vocabulary import *  # noqa: F403
     from optgen.spec import Spec, optimizer, patch
 
@@ -17,8 +17,8 @@ __version__ = "0.1.0"
 # The one list of these names. It is written out, as type checkers read no other kind.
 # ruff: noqa: F405
 __all__ = [
-    "OptgenError", "Shared", "Spec", "SpecError", "SpecWarning", "State", "amax", "amin",
-    "argsort", "cast", "eigh", "eye", "first", "is_sparse", "is_tensor", "leading",
+    "OptgenError", "Peer", "Shared", "Spec", "SpecError", "SpecWarning", "State", "amax",
+    "amin", "argsort", "cast", "eigh", "eye", "first", "is_sparse", "is_tensor", "leading",
     "machine_eps", "mean", "ndim", "norm", "numel", "optimizer", "option", "patch", "qr",
     "reshape", "shape", "sum", "svd", "take", "transpose",
 ]  # fmt: skip

@@ -1,6 +1,6 @@
 from sympy import sqrt
 
-from optgen import Shared, State, optimizer
+from optgen import Peer, Shared, State, optimizer
 from optgen.specs.sgd_schedule_free import NOT_TRAINING, averaging
 
 
@@ -21,6 +21,10 @@ def eval(p, z, training, betas):
 @optimizer(
     paper="Defazio et al., The Road Less Scheduled, arXiv:2405.15682",
     follows="schedulefree.AdamWScheduleFree",
+    peer=Peer(
+        in_group={"step": "k", "lr_max": "lr_max", "weight_sum": "weight_sum"},
+        unused=("scheduled_lr",),
+    ),
     methods=(train, eval),
     unpatchable={"weight_decay": "a decay has to move `z` as well as the parameter"},
 )

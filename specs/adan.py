@@ -1,11 +1,12 @@
 from sympy import sqrt
 
-from optgen import State, first, optimizer
+from optgen import Peer, State, first, optimizer
 
 
 @optimizer(
     paper="Xie et al., Adan: Adaptive Nesterov Momentum Algorithm, arXiv:2208.06677",
     follows="timm.optim.Adan",
+    peer=Peer(in_group={"step": "step"}, only={"caution": False}),
 )
 def Adan(
     p, g, t,

@@ -1,11 +1,12 @@
 from sympy import Min, exp, log, sqrt
 
-from optgen import State, optimizer
+from optgen import Peer, State, optimizer
 
 
 @optimizer(
     paper="Pagliardini et al., The AdEMAMix Optimizer, arXiv:2409.03137",
     follows="pytorch_optimizer.AdEMAMix",
+    peer=Peer(in_group={"step": "step"}, only={"cautious": False, "stable_adamw": False}),
     keywords="maximize foreach",
 )
 def AdEMAMix(

@@ -1,11 +1,12 @@
 from sympy import Max, Min, sqrt
 
-from optgen import State, optimizer
+from optgen import Peer, State, optimizer
 
 
 @optimizer(
     paper="Taniguchi et al., ADOPT: Modified Adam Can Converge with Any beta2, arXiv:2411.02853",
     follows="timm.optim.Adopt",
+    peer=Peer(only={"caution": False, "corrected_weight_decay": False}),
     keywords="* foreach maximize capturable differentiable",
 )
 def Adopt(

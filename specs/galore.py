@@ -1,11 +1,23 @@
 from sympy import Max, Min, sqrt
 
-from optgen import State, first, leading, ndim, numel, optimizer, reshape, shape, svd
+from optgen import (
+    Peer,
+    State,
+    first,
+    leading,
+    ndim,
+    numel,
+    optimizer,
+    reshape,
+    shape,
+    svd,
+)
 
 
 @optimizer(
     paper="Zhao et al., GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection, arXiv:2403.03507",
     follows="pytorch_optimizer.GaLore",
+    peer=Peer(in_group={"step": "step"}),
     keywords="maximize foreach * rank update_proj_gap scale max_precondition_dim",
     complex=False,
 )

@@ -1,11 +1,12 @@
 from sympy import Max, Min, sqrt
 
-from optgen import State, norm, optimizer
+from optgen import Peer, State, norm, optimizer
 
 
 @optimizer(
     paper="You et al., Large Batch Optimization for Deep Learning, arXiv:1904.00962",
     follows="timm.optim.Lamb",
+    peer=Peer(in_group={"step": "step"}, only={"caution": False, "corrected_weight_decay": False}),
     unpatchable={"weight_decay": "its weight decay also turns the trust ratio on"},
 )
 def Lamb(

@@ -1,11 +1,12 @@
 from sympy import sqrt
 
-from optgen import State, optimizer
+from optgen import Peer, State, optimizer
 
 
 @optimizer(
     paper="Ziyin et al., LaProp: Separating Momentum and Adaptivity in Adam, arXiv:2002.04839",
     follows="timm.optim.LaProp",
+    peer=Peer(only={"caution": False, "corrected_weight_decay": False}),
 )
 def LaProp(
     p, g, t,

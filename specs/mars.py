@@ -1,11 +1,12 @@
 from sympy import Max, sign, sqrt
 
-from optgen import State, first, ndim, norm, optimizer
+from optgen import Peer, State, first, ndim, norm, optimizer
 
 
 @optimizer(
     paper="Yuan et al., MARS: Unleashing the Power of Variance Reduction, arXiv:2411.10438",
     follows="timm.optim.Mars",
+    peer=Peer(only={"caution": False}),
     step="int",
 )
 def Mars(

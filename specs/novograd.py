@@ -1,11 +1,12 @@
 from sympy import Max, sqrt
 
-from optgen import State, optimizer, sum
+from optgen import Peer, State, optimizer, sum
 
 
 @optimizer(
     paper="Ginsburg et al., Stochastic Gradient Methods with Layer-wise Adaptive Moments, arXiv:1905.11286",
     follows="timm.optim.NvNovoGrad",
+    peer=Peer(only={"corrected_weight_decay": False}),
     step="int",
 )
 def NovoGrad(

@@ -2,12 +2,13 @@ from math import inf
 
 from sympy import Abs, Max, Min, sqrt
 
-from optgen import Shared, State, optimizer, sum
+from optgen import Peer, Shared, State, optimizer, sum
 
 
 @optimizer(
     paper="Mishchenko and Defazio, Prodigy: An Expeditiously Adaptive Parameter-Free Learner, arXiv:2306.06101",
     follows="prodigyopt.Prodigy",
+    peer=Peer(flat=("s", "p0"), unused=("k", "d_hat", "d_denom"), only={"slice_p": 1}),
     step="int",
     unpatchable={"weight_decay": "its decay is scaled by the step size that it learns, not by `lr`"},
 )

@@ -1,6 +1,6 @@
 from sympy import Max
 
-from optgen import Shared, State, optimizer
+from optgen import Peer, Shared, State, optimizer
 
 NOT_TRAINING = "call `optimizer.train()` before `step()`, and again after each `eval()`"
 
@@ -31,6 +31,10 @@ def averaging(t, lr, lr_max, weight_sum, warmup_steps, r, weight_lr_power):
 @optimizer(
     paper="Defazio et al., The Road Less Scheduled, arXiv:2405.15682",
     follows="schedulefree.SGDScheduleFree",
+    peer=Peer(
+        in_group={"step": "k", "lr_max": "lr_max", "weight_sum": "weight_sum"},
+        unused=("scheduled_lr",),
+    ),
     methods=(train, eval),
     unpatchable={"weight_decay": "a decay has to move `z` as well as the parameter"},
 )

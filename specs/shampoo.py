@@ -1,6 +1,6 @@
 from sympy import Max, sqrt
 
-from optgen import State, eigh, eye, first, ndim, numel, optimizer, reshape, shape
+from optgen import Peer, State, eigh, eye, first, ndim, numel, optimizer, reshape, shape
 
 
 def inverse_root(statistic, two_sided, floor):
@@ -13,6 +13,7 @@ def inverse_root(statistic, two_sided, floor):
 @optimizer(
     paper="Gupta et al., Shampoo: Preconditioned Stochastic Tensor Optimization, arXiv:1802.09568",
     follows="pytorch_optimizer.Shampoo",
+    peer=Peer(in_group={"step": "step"}, only={"momentum": 0, "preconditioning_compute_steps": 1}),
     keywords="maximize * max_precondition_dim",
     complex=False,
 )

@@ -1,6 +1,7 @@
 from sympy import sqrt
 
 from optgen import (
+    Peer,
     State,
     argsort,
     eigh,
@@ -34,6 +35,7 @@ def refined(statistic, basis):
 @optimizer(
     paper="Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, arXiv:2409.11321",
     follows="pytorch_optimizer.SOAP",
+    peer=Peer(in_group={"step": "step"}, only={"merge_dims": False}),
     keywords="* precondition_1d correct_bias normalize_gradient eps maximize",
     complex=False,
 )

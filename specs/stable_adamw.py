@@ -1,11 +1,17 @@
 from sympy import Max, sqrt
 
-from optgen import State, mean, optimizer
+from optgen import Peer, State, mean, optimizer
 
 
 @optimizer(
     paper="Wortsman et al., Stable and low-precision training for large-scale vision-language models, arXiv:2304.13013",
     follows="optimi.StableAdamW",
+    peer=Peer(
+        in_group={"step": "step"},
+        names={"betas": ("beta1", "beta2"), "compensation": "kahan_comp"},
+        unused=("eps_sq", "mean_square", "group"),
+        only={"decouple_lr": False},
+    ),
 )
 def StableAdamW(
     p, g, t,

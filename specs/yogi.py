@@ -1,11 +1,12 @@
 from sympy import sign, sqrt
 
-from optgen import State, optimizer
+from optgen import Peer, State, optimizer
 
 
 @optimizer(
     paper="Zaheer et al., Adaptive Methods for Nonconvex Optimization, NeurIPS 2018",
     follows="pytorch_optimizer.Yogi",
+    peer=Peer(in_group={"step": "step"}, only={"adam_debias": False}),
     keywords="maximize foreach",
 )
 def Yogi(

@@ -180,7 +180,9 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
         "decomposes": algorithm.decomposes,
     }
     totals = [f"Total({op!r}, {over!r})" for op, over in algorithm.totals]
+    peer = [f"{k}={python_literal(x)}" for k, x in vars(conventions.peer).items() if x]
     codes = {
+        "peer": peer and f"PeerLayout({', '.join(peer)})",
         "step": {"tensor": None, "int": "StepCount.INT", None: "None"}[step],
         "sparse": conventions.sparse and f"Sparse.{conventions.sparse.upper()}",
         "sparse_adapter": conventions.sparse and "with_touched_rows",

@@ -1,6 +1,6 @@
 """What a spec declares besides its equations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -76,12 +76,55 @@ class Shared:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Peer:
+    """How the checkpoints of the class that a spec follows differ from the spec's.
+
+    Args:
+        in_group: For "step" or a scalar state, the key under which each group has it.
+        names: For a state or a hyperparameter, its key there, or the keys of its parts.
+        flat: States that are flattened there, or are one number for all elements.
+        unused: Keys of states and groups that are dropped.
+        only: For a setting, the one value with which its runs can be continued.
+    """
+
+    in_group: Mapping[str, str] = field(default_factory=dict)
+    names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+    flat: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    only: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("flat", "unused"):
+            if not _are_keys(getattr(self, name)):
+                raise SpecError(f"`{name}` must be a tuple of keys")
+        constant = (type(None), bool, int, float, str)
+        values: dict[str, tuple[str, Callable[[Any], bool]]] = {
+            "in_group": ("keys", lambda x: type(x) is str),
+            "names": (
+                "keys or tuples of them",
+                lambda x: type(x) is str or _are_keys(x),
+            ),
+            "only": ("constants", lambda x: type(x) in constant),
+        }
+        for name, (what, fits) in values.items():
+            items = getattr(self, name)
+            keyed = isinstance(items, dict) and _are_keys(tuple(items))
+            if not keyed or not all(map(fits, items.values())):
+                raise SpecError(f"`{name}` must be a dict of {what}")
+
+
+def _are_keys(value: Any) -> bool:
+    return isinstance(value, tuple) and all(type(key) is str for key in value)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Conventions:
     """The arguments of `@optimizer(...)`: whom a spec follows, and that class's habits.
 
     Args:
         paper: A citation or a link.
         follows: The dotted name of the implementation that the spec follows.
+        peer: How that implementation's checkpoints differ.
         keywords: The end of the constructor's signature, such as "foreach * maximize".
             The common keywords named here are also group keys.
         group_constants: Further group keys, with their fixed values.
@@ -96,6 +139,7 @@ class Conventions:
 
     paper: str = ""
     follows: str = ""
+    peer: Peer = field(default_factory=Peer)
     keywords: str = "* maximize"
     group_constants: Mapping[str, Any] = field(default_factory=dict)
     step: str | None = "tensor"
@@ -113,6 +157,7 @@ class Conventions:
             bool: ("eager_state", "complex"),
             dict: ("group_constants", "unpatchable"),
             tuple | list: ("methods",),
+            Peer: ("peer",),
         }
         for kind, names in kinds.items():
             for name in names:

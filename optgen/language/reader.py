@@ -9,7 +9,7 @@ import sympy
 
 from optgen import limits
 from optgen.errors import SpecError, suggestion
-from optgen.language.declarations import Definition, Patch, Shared
+from optgen.language.declarations import Definition, Patch, Peer, Shared
 from optgen.language.descriptions import (
     docstring,
     read_docstring,
@@ -93,7 +93,7 @@ class _SpecReader:
         self._check_use(methods)
         self._check_conventions()
         if definition.patches:
-            conventions = dataclasses.replace(conventions, follows="")
+            conventions = dataclasses.replace(conventions, follows="", peer=Peer())
         body = tuple(self.body)
         return Program(
             definition.name,

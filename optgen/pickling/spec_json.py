@@ -15,7 +15,7 @@ from typing import Any
 import sympy
 
 from optgen.errors import OptgenError, Position
-from optgen.language.declarations import Conventions, Shared, State
+from optgen.language.declarations import Conventions, Peer, Shared, State
 from optgen.language.expressions import call, literal, split
 from optgen.language.program import (
     REQUIRED,
@@ -33,8 +33,8 @@ FORMAT = 1
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        Check, Choice, Conventions, Equation, Hyperparameter, Method, Position, Program,
-        Repeat, Shared, State, Stored,
+        Check, Choice, Conventions, Equation, Hyperparameter, Method, Peer, Position,
+        Program, Repeat, Shared, State, Stored,
     )
 }  # fmt: skip
 

@@ -86,9 +86,6 @@ ONLY_THEIRS = {
 IN_THEIR_GROUP = {"step", "lr_max", "weight_sum"}
 """State keys of ours that a peer may keep once for a group."""
 
-OTHER_LAYOUT = ("StableAdamW", "AdamWScheduleFree", "SGDScheduleFree", "Prodigy")
-"""Classes whose peers' checkpoints do not fit."""
-
 LEFT_OUT = {
     "caution", "corrected_weight_decay", "use_triton", "decoupled_weight_decay",
     "decouple_lr", "max_lr", "kahan_sum", "triton", "gradient_release", "fsdp_in_use",

@@ -1,6 +1,5 @@
 """Each class against the implementation that it follows."""
 
-import copy
 import inspect
 
 import pytest
@@ -11,7 +10,6 @@ from tests.catalogue.cases import (
     LEFT_OUT,
     MATRIX_METHODS,
     ONLY_THEIRS,
-    OTHER_LAYOUT,
     SWITCHES,
 )
 from tests.catalogue.peers import (
@@ -22,7 +20,7 @@ from tests.catalogue.peers import (
     peer_class,
     start,
 )
-from tests.support import IMPLEMENTATIONS, WIDE, optimizer_class, params_of, required
+from tests.support import IMPLEMENTATIONS, WIDE, optimizer_class, required
 
 CASES = [
     pytest.param(name, settings, id=f"{name}-{'-'.join(settings) or 'defaults'}")
@@ -82,18 +80,3 @@ def test_arguments_have_the_order_and_defaults_of_the_peer(name):
         assert ours[key].default == theirs[key].default, key
     for key in required(name):
         assert theirs[key].default in (None, inspect.Parameter.empty)
-
-
-@pytest.mark.parametrize("name", SWITCHES)
-def test_the_checkpoint_of_a_peer_is_continued_or_refused(name):
-    settings = required(name) | SWITCHES[name][-1]
-    theirs = advance(start(peer_class(name), settings), range(4))
-    ours = start(optimizer_class(name), settings | {"implementation": "single"})
-    if name in OTHER_LAYOUT:
-        with pytest.raises(ValueError, match=f"does not fit {name}"):
-            ours.load_state_dict(theirs.state_dict())
-        return
-    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
-    for p, q in zip(params_of(ours), params_of(theirs), strict=True):
-        p.detach().copy_(q)
-    assert_same_path(advance(ours, range(4, 8)), advance(theirs, range(4, 8)))

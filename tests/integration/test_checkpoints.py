@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
+from torch.utils._pytree import tree_map
 
 from optgen.optim._runtime.low_memory.storages import Quantized
 from optgen.optim._runtime.sharded.placement import placement_of
@@ -107,7 +111,7 @@ def test_checkpoints_pass_between_torchs_adamw_and_ours(pair, first, second, tmp
 
 def saved_tensors(optimizer):
     entries = optimizer.state_dict()["state"].values()
-    return [{key: whole(x).clone() for key, x in entry.items()} for entry in entries]
+    return tree_map(lambda x: whole(x).clone(), list(entries))
 
 
 def rounded_states_come_back(kind, folder):
@@ -202,3 +206,81 @@ def zero_resumes(name):
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Prodigy"])
 def test_zero_resumes_from_its_consolidated_state(pair, name):
     pair(zero_resumes, name)
+
+
+def int8_under_fsdp2(options):
+    def started(**settings):
+        torch.manual_seed(0)
+        model = fully_shard(nn.Linear(64, 72), mesh=init_device_mesh("cpu", (2,)))
+        return model, make("AdamW", model.parameters(), **settings)
+
+    def train(model, optimizer):
+        model(torch.linspace(0, 1, 64)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, second = (started(state_dtype={"exp_avg": torch.int8}) for _ in "ab")
+    train(*first)
+    weights, states = get_state_dict(*first, options=options)
+    json.dumps(states.get("param_groups"))
+    if options.full_state_dict and options.cpu_offload:  # Only rank 0 has them.
+        options.broadcast_from_rank0 = True
+    set_state_dict(
+        *second, model_state_dict=weights, optim_state_dict=states, options=options
+    )
+    floats = started()
+    floats[0].load_state_dict(first[0].state_dict())
+    floats[1].load_state_dict(first[1].state_dict(dequantize=True))
+    for each in (first, second, floats):
+        train(*each)
+    assert_same(list(second[0].parameters()), list(first[0].parameters()), tolerance=0)
+    torch.testing.assert_close(whole(floats[0].weight), whole(first[0].weight))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "full_state_dict cpu_offload",
+        *(
+            pytest.param(option, marks=pytest.mark.wide)
+            for option in "full_state_dict cpu_offload flatten_optimizer_state_dict".split()
+        ),
+    ],
+)
+def test_int8_states_under_fsdp2(pair, options):
+    pair(int8_under_fsdp2, StateDictOptions(**dict.fromkeys(options.split(), True)))
+
+
+def zero_resumes_int8():
+    model, resumed = models([((71, 64), None)] * 2, torch.float32)
+    optimizer, second = (
+        zero("AdamW", list(each), state_dtype="int8") for each in (model, resumed)
+    )
+    take_steps(optimizer, range(2))
+    optimizer.consolidate_state_dict()
+    saved = [optimizer.state_dict() if optimizer.rank == 0 else None]
+    torch.distributed.broadcast_object_list(saved)
+    resumed.load_state_dict(model.state_dict())
+    second.load_state_dict(copy.deepcopy(saved[0]))
+    for each in (optimizer, second):
+        take_steps(each, range(2, 4))
+    assert_same(resumed, model, tolerance=0)
+
+
+def test_zero_resumes_from_int8_states(pair):
+    pair(zero_resumes_int8)
+
+
+def sharded_compensation_is_folded():
+    model, wide = models(LARGE, torch.bfloat16)[0], models(LARGE, torch.float32)[0]
+    optimizer = make("AdamW", model, rounding="kahan")
+    take_steps(optimizer, range(2))
+    wide.load_state_dict(model.state_dict())
+    make("AdamW", wide).load_state_dict(optimizer.state_dict())
+    for p, q in zip(model, wide, strict=True):
+        rest = whole(optimizer.state[p]["compensation"])
+        assert rest.any() and torch.equal(whole(q), whole(p).float() + rest)
+
+
+def test_a_sharded_compensation_is_folded_into_its_weight(pair):
+    pair(sharded_compensation_is_folded)

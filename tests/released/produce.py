@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import optgen
 import optgen.optim
@@ -141,6 +143,24 @@ def store(optimizer, folder, label):
     torch.save(advance(optimizer, range(2, 4)), folder / f"{label}.later")
 
 
+def as_model(optimizer):
+    """A module of its parameters, which stand in the optimizer from then on."""
+    group = optimizer.param_groups[0]
+    model = torch.nn.ParameterList(group["params"])
+    group["params"] = list(model)
+    return model
+
+
+def store_distributed(folder, label, name, arguments):
+    """The run of `store`, as `torch.distributed.checkpoint` saves it."""
+    optimizer = start(optgen.optim.OPTIMIZERS[name], **arguments)
+    model = as_model(optimizer)
+    advance(optimizer, range(2))
+    weights, states = get_state_dict(model, optimizer)
+    saved = {"model": weights, "optimizer": states}
+    dcp.save(saved, checkpoint_id=folder / label, no_dist=True)
+
+
 def vendor(out, name):
     """Generates and imports a package, and stores its Lion."""
     generate(out / name, name)
@@ -154,6 +174,8 @@ def produce(out):
     optim, specs = optgen.optim, optgen.specs
     for label, name, arguments in runs(optim.OPTIMIZERS):
         store(start(optim.OPTIMIZERS[name], **arguments), out / "catalogue", label)
+    for run in runs(["Lamb"]):
+        store_distributed(out / "distributed", *run)
     for name in BUILT:
         store(start(getattr(specs, name).build()), out / "built", name)
     for label, arguments in SETTINGS.items():

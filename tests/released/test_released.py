@@ -10,6 +10,8 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import optgen.optim
 from optgen.cli import main
@@ -50,7 +52,7 @@ def assert_opens_whole(folder, label):
     """It holds what was saved, steps on, and does so too once it is pickled again."""
     optimizer, again = opened(folder, label), io.BytesIO()
     _, saved = torch.load(folder / f"{label}.checkpoint")
-    now = optimizer.state_dict()
+    now = torch.optim.Optimizer.state_dict(optimizer)  # The live entries and groups.
     torch.testing.assert_close(now["state"], saved["state"], rtol=0, atol=0)
     assert now["param_groups"] == saved["param_groups"]
     torch.save(optimizer, again)
@@ -76,6 +78,27 @@ def test_its_checkpoints_continue(made):
         torch._foreach_copy_(optimizer.param_groups[0]["params"], params)
         optimizer.load_state_dict(saved)
         assert_continues(optimizer, made / "catalogue", label)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("label, name, arguments", list(produce.runs(["Lamb"])))
+def test_its_distributed_checkpoints_continue(made, label, name, arguments):
+    optimizer = produce.start(optgen.optim.OPTIMIZERS[name], **arguments)
+    model = produce.as_model(optimizer)
+    weights, states = get_state_dict(model, optimizer)
+    for entry in states["state"].values():  # As docs/distributed.md has it.
+        entry |= {key: x["int8"] for key, x in entry.items() if isinstance(x, dict)}
+    saved = {"model": weights, "optimizer": states}
+    dcp.load(saved, checkpoint_id=made / "distributed" / label, no_dist=True)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=states)
+    assert_continues(optimizer, made / "catalogue", label)
+
+
+def test_its_int8_pickle_saves_in_todays_form(made):
+    saved = opened(made / "catalogue", "low memory").state_dict()
+    _, old = torch.load(made / "catalogue" / "low memory.checkpoint")
+    assert saved["param_groups"][0]["state_dtype"] == "int8"
+    assert torch.equal(saved["state"][0]["exp_avg"]["int8"], old["state"][0]["exp_avg"])
 
 
 def test_its_pickled_optimizers_open_and_step(made):

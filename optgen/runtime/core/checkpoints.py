@@ -1,14 +1,17 @@
 """Reads a checkpoint into copies that fit this optimizer."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .counting import new_step, step_count_kind
+from .folding import Fold, fold_of
 from .keywords import CHOOSING_KEYWORDS, KEYWORDS
 from .options import check_group, with_numbers
+from .plain_data import NAMED, plain
 from .rule import Rule, StepCount
 from .states import ParamStates
 from .terms import Entry, Group, StateInfo, StateShape
@@ -17,8 +20,8 @@ from .terms import Entry, Group, StateInfo, StateShape
 @torch.no_grad()
 def read_checkpoint(
     rule: Rule, saved: dict[str, Any], live: list[Group]
-) -> tuple[dict[Any, Entry], dict[str, Any]]:
-    """The parameters' entries, and what is left for torch to load."""
+) -> tuple[dict[Any, Entry], list[Fold], dict[str, Any]]:
+    """The parameters' entries, what must go into the weights, and the rest, for torch."""
     for key in ("state", "param_groups"):
         if key not in saved:
             raise ValueError(
@@ -26,57 +29,108 @@ def read_checkpoint(
             )
     olds = saved["param_groups"]
     if [len(g["params"]) for g in olds] != [len(g["params"]) for g in live]:
-        return {}, saved  # torch refuses it, in its own words.
+        return {}, [], saved  # torch refuses it, in its own words.
     loaded: dict[Any, Entry] = {}
-    groups, rest = [], dict(saved["state"])
+    groups, folds = [], []
+    rest = matched_states(saved, [info.key for info in rule.states])
     for index, (old, current) in enumerate(zip(olds, live, strict=True)):
-        group = _filled_group(rule, old, current)
-        familiar = all(name in old for name in rule.defaults)
+        pairs = zip(old["params"], current["params"], strict=True)
+        found = {key: (p, rest.pop(key)) for key, p in pairs if key in rest}
+        by_peer = rule.peer.made(old, [entry for _, entry in found.values()])
+        own = rule.peer.group(old)
+        familiar = all(name in own for name in rule.defaults)
         place = f"group {index}"
         try:
+            entries = {
+                key: _in_our_layout(rule, entry, old, p)
+                for key, (p, entry) in found.items()
+            }
+            own = rule.formats.implied(rule.states, entries.values()) | own
+            group = _filled_group(rule, own, current, by_peer)
+            # A hyperparameter of ours is restricted only in a run of the peer.
+            foreign = {k: x for k, x in old.items() if k not in rule.defaults}
+            rule.peer.check(group if by_peer else foreign)
             check_group(rule, group)
-            for key, p in zip(old["params"], current["params"], strict=True):
-                if key in rest:
-                    place = f"state of parameter {key!r}"
-                    loaded[p] = _read_entry(rule, rest.pop(key), p, group, familiar)
+            for key, entry in entries.items():
+                place, p = f"state of parameter {key!r}", found[key][0]
+                states = ParamStates(rule, p, with_numbers(rule, group))
+                spare = {i: entry.pop(i.key) for i in _spare_companions(states, entry)}
+                loaded[p] = _read_entry(states, entry, familiar, by_peer)
+                for info, value in spare.items():
+                    folds.append(fold_of(states, info, value, loaded[p], len(loaded)))
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"the saved {place} does not fit {rule.name}: {error}"
             ) from None
         groups.append(group)
-    return loaded, {**saved, "state": rest, "param_groups": groups}
+    return loaded, folds, {**saved, "state": rest, "param_groups": groups}
 
 
-def _filled_group(rule: Rule, saved: Group, live: Group) -> Group:
-    """A saved group with the keys that it lacks. The live `state_dtype` holds."""
+def matched_states(saved: dict[str, Any], state_keys: Collection[str]) -> Entry:
+    """The saved states under their groups' keys, which JSON turns into strings. Someone
+    else's items may stand beside them, but no states of an unknown parameter."""
+    own = {str(key): key for group in saved["param_groups"] for key in group["params"]}
+    states = {own.get(str(key), key): entry for key, entry in saved["state"].items()}
+    if len(states) < len(saved["state"]):
+        raise ValueError("the checkpoint has two states for one parameter")
+    for key, entry in states.items():
+        if str(key) not in own and isinstance(entry, dict) and entry:
+            if str(key).isdigit() or not entry.keys().isdisjoint(state_keys):
+                raise ValueError(
+                    f"the checkpoint has states under {key!r}, which is in no group's 'params'"
+                )
+    return states
+
+
+def _in_our_layout(rule: Rule, saved: Any, group: Group, p: Tensor) -> Entry:
+    if not isinstance(saved, dict):
+        raise TypeError(f"a parameter's state is a {type(saved).__name__}, not a dict")
+    entry = rule.peer.entry(saved, group, p) if saved else {}
+    return entry | rule.formats.unpacked(rule.like_param, entry)
+
+
+def _filled_group(rule: Rule, saved: Group, live: Group, by_peer: bool) -> Group:
+    """A saved group with the keys that it lacks, and the live memory settings."""
     # `maximize` is part of the saved run; the other keywords say how to carry it on.
     keywords = (k for k in KEYWORDS if k not in ("maximize", *CHOOSING_KEYWORDS))
     own = (*rule.defaults, *(info.key for info in rule.shared), *keywords)
     group = {key: live[key] for key in own if key in live}
     # A checkpoint from before a switch existed was made with that switch's default.
-    group |= {key: KEYWORDS[key].default for key in rule.group_keys}
-    group |= {k: v for k, v in rule.defaults.items() if isinstance(v, bool)}
-    group |= {key: value for key, value in saved.items() if key != "state_dtype"}
+    switches = {key: KEYWORDS[key].default for key in rule.group_keys}
+    switches |= {k: v for k, v in rule.defaults.items() if isinstance(v, bool)}
+    if by_peer:  # It may keep a switch outside of its groups.
+        switches |= {key: live[key] for key in switches if key in live}
+    group |= switches | {key: x for key, x in saved.items() if key != "state_dtype"}
+    for key, value in live.items():
+        same = isinstance(value, NAMED) and plain(value) == saved.get(key)
+        if same or key == "rounding":
+            group[key] = value
     return group | dict(rule.group_constants)
 
 
+def _spare_companions(states: ParamStates, entry: Entry) -> list[StateInfo]:
+    """The saved parts of the weight that its storage here does not keep."""
+    kept = [states.storage.extra_key(""), *(info.key for info in states.rule.states)]
+    companions = states.rule.formats.companions
+    return [i for i in companions if i.key not in kept and entry.get(i.key) is not None]
+
+
 def _read_entry(
-    rule: Rule, saved: Any, p: Tensor, group: Group, familiar: bool
+    states: ParamStates, saved: Entry, familiar: bool, by_peer: bool
 ) -> Entry:
     """One parameter's saved state, or an error that names what does not fit.
 
     `familiar` says that the saved group had all of this optimizer's hyperparameters.
     """
-    if not isinstance(saved, dict):
-        raise TypeError(f"it is a {type(saved).__name__}, not a dict")
     if not saved:
         return {}
-    states = ParamStates(rule, p, with_numbers(rule, group))
+    rule, p, group = states.rule, states.p, states.group
     own = [info for info in rule.states if info.shape is not StateShape.SHARED]
     infos = {info.key: info for info in (*rule.formats.companions, *own)}
     known = {"step", *infos}.union(*map(rule.formats.extra_keys, infos))
-    count = saved.get("step", group.get("step"))  # Some peers count per group.
-    required = [info.key for info in states.existing if not info.optional]
+    count = saved.get("step")
+    # We allocate a state when its switch is turned on. A peer keeps it in another form.
+    required = [info.key for info in states.existing if by_peer or not info.optional]
     missing = [key for key in required if key not in saved]
     if rule.step and count is None:
         missing.append("step")

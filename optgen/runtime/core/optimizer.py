@@ -1,7 +1,7 @@
 """torch's contract for an optimizer, around an `Engine`."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,15 +11,17 @@ from .admission import check_new_group
 from .checkpoints import read_checkpoint
 from .choosing import Preference, read_preference
 from .engine import Engine, in_turns, requests_of
+from .folding import Fold, folding_at_end
 from .modes import StepModes
 from .options import check_group, group_defaults, with_numbers
 from .rule import Rule
+from .saving import write_checkpoint
 from .states import ParamStates
 from .terms import Entry
 from .torch_private import is_flattened, outside_dynamo
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
-StateDtype = torch.dtype | dict[str, torch.dtype] | None
+StateDtype = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 
 
 class Route(NamedTuple):
@@ -134,18 +136,32 @@ class CoreOptimizer(torch.optim.Optimizer):
                 if key != "step" and isinstance(value, Tensor):
                     value.share_memory_()
 
+    def state_dict(self, *, dequantize: bool = False) -> dict[str, Any]:
+        """A checkpoint whose groups are plain data. With `dequantize`, its states are
+        floats, from which the class that this one follows can continue."""
+
+        def write(_: Any, saved: dict[str, Any]) -> None:
+            write_checkpoint(self.rule, saved, dequantize)
+
+        with self.register_state_dict_post_hook(write, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads copies of the saved states. One that does not fit changes nothing."""
         loaded: dict[Any, Entry] = {}
+        folds: list[Fold] = []
 
         # As hooks, so that the user's own run before and after, as they do in torch.
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            entries, rest = read_checkpoint(self.rule, saved, self.param_groups)
+            entries, found, rest = read_checkpoint(self.rule, saved, self.param_groups)
             loaded.update(entries)
+            folds.extend(found)
             return rest
 
         def install(_: Any) -> None:
             self.state.update(loaded)
+            with folding_at_end() as waiting:
+                waiting.extend(folds)
 
         with (
             self.register_load_state_dict_pre_hook(read),

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .keywords import CHOOSING_KEYWORDS, KEYWORDS
+from .plain_data import plain
 from .rule import Rule, violated
 from .terms import Facts, Group
 
@@ -18,7 +19,7 @@ def check_number(name: str, value: Any, default: Any, nullable: bool) -> None:
     """Refuses a hyperparameter that is not of its default's kind."""
     if isinstance(default, str | bool) or value is None and nullable:
         return
-    any_kind = default in (None, ...)
+    any_kind, value = default in (None, ...), plain(value)
     if isinstance(default, tuple) or any_kind and isinstance(value, tuple | list):
         parts = (default,) * len(value) if any_kind else default
         sized = hasattr(value, "__len__") and not isinstance(value, str)
@@ -105,6 +106,8 @@ def _as_number(
             return value if device is None else value.to(device, non_blocking=True)
         tracked = value.requires_grad and torch.is_grad_enabled()
         return value.item() if value.is_cpu and not tracked else value
+    # A NumPy float32 would take the arithmetic down to its width.
+    value = value if type(value) in (tuple, list) else plain(value)
     if isinstance(value, tuple | list):
         return tuple(_as_number(rule, group, device, name, part) for part in value)
     may_be_none = name in rule.nullable or isinstance(rule.defaults[name], bool)

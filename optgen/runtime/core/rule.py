@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .peers import PeerLayout
 from .placement import Placement, unsharded
 from .scalars import Value
 from .storage import Formats
@@ -77,6 +78,7 @@ class Rule:
     nullable: tuple[str, ...] = ()
     group_keys: tuple[str, ...] = ()
     group_constants: Mapping[str, Any] = field(default_factory=dict)
+    peer: PeerLayout = field(default_factory=PeerLayout)
     step: StepCount | None = StepCount.TENSOR
     eager_state: bool = False
     sparse: Sparse | None = None

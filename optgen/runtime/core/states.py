@@ -53,6 +53,9 @@ class ParamStates:
     ) -> tuple[Entry, frozenset[str]]:
         """What must be put into `entry` before a step, and which states of that are new."""
         changes = mended_step(self.rule, entry.get("step"), self.p, self.group)
+        # ZeroRedundancyOptimizer puts saved entries straight into `state`.
+        changes |= self.rule.formats.unpacked(self.rule.like_param, entry)
+        entry = entry | changes
         new = frozenset(i.key for i in self.existing if entry.get(i.key) is None)
         for info in self.existing:
             if info.key in new:

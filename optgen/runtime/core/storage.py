@@ -1,8 +1,8 @@
 """The seam for how tensors are stored. The classes here keep plain floats."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -91,6 +91,22 @@ class Formats:
     def extra_keys(self, key: str) -> tuple[str, ...]:
         """The keys under which any storage keeps a state's extra tensor."""
         return ()
+
+    def packed(self, data: Tensor) -> Any:
+        """A blockwise state's data as it is saved, so that nobody takes it for values."""
+        return data
+
+    def unpacked(self, states: Iterable[StateInfo], entry: Entry) -> Entry:
+        """The items that stand for the packed states of a saved entry."""
+        return {}
+
+    def implied(self, states: Sequence[StateInfo], entries: Iterable[Entry]) -> Group:
+        """The settings under which these entries must have been made."""
+        return {}
+
+    def for_companion(self, info: StateInfo, p: Tensor) -> Storage:
+        """The storage that decodes `p` together with this companion."""
+        return Storage(p.dtype)
 
     def for_parameter(self, p: Tensor, group: Group) -> Storage:
         return Storage(p.dtype.to_real())

@@ -1,7 +1,7 @@
 """Which storage each tensor gets from its group's `rounding` and `state_dtype`."""
 
-from collections.abc import Hashable, Sequence
-from typing import get_args
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.keywords import Rounding
 from ..core.scalars import Value
 from ..core.storage import FLOATS, NARROW, Formats, Storage
-from ..core.terms import Group, StateInfo, StateShape
+from ..core.terms import Entry, Group, StateInfo, StateShape
 from .noise import parameter_keys
 from .storages import COMPENSATION, Kahan, Quantized, Stochastic, scale_key
 
@@ -18,6 +18,8 @@ SMALLEST_QUANTIZED = 4096
 _ROUNDINGS = get_args(Rounding)
 _PARAMETER_STORAGES = {"stochastic": Stochastic, "kahan": Kahan}
 _SEED_FOR_REPLICAS = 0
+_PACKED = "int8"
+_STATE_DTYPES = (*FLOATS, torch.int8)
 
 
 class LowMemoryFormats(Formats):
@@ -28,7 +30,8 @@ class LowMemoryFormats(Formats):
             raise ValueError(
                 f"rounding must be one of {_ROUNDINGS}, not {_rounding(group)!r}"
             )
-        _check_state_dtype(name, states, group.get("state_dtype"))
+        if "state_dtype" in group:
+            group["state_dtype"] = _read_state_dtype(name, states, group["state_dtype"])
         seed = group.get("rounding_seed")
         if seed is not None and not isinstance(seed, int):
             raise ValueError(f"rounding_seed must be a whole number, not {seed!r}")
@@ -42,7 +45,7 @@ class LowMemoryFormats(Formats):
 
     def settings(self, group: Group) -> Hashable:
         dtypes = group.get("state_dtype")
-        snapshot = tuple(dtypes.items()) if isinstance(dtypes, dict) else dtypes
+        snapshot = tuple(dtypes.items()) if isinstance(dtypes, Mapping) else dtypes
         return group.get("rounding"), snapshot
 
     def is_stochastic(self, group: Group) -> bool:
@@ -53,6 +56,24 @@ class LowMemoryFormats(Formats):
 
     def extra_keys(self, key: str) -> tuple[str, ...]:
         return (scale_key(key),)
+
+    def packed(self, data: Tensor) -> Any:
+        return {_PACKED: data}
+
+    def unpacked(self, states: Iterable[StateInfo], entry: Entry) -> Entry:
+        return {
+            info.key: saved[_PACKED]
+            for info in states
+            if isinstance(saved := entry.get(info.key), dict) and _PACKED in saved
+        }
+
+    def implied(self, states: Sequence[StateInfo], entries: Iterable[Entry]) -> Group:
+        kahan = any(COMPENSATION.key in entry for entry in entries)
+        own = any(info.key == COMPENSATION.key for info in states)
+        return {"rounding": "kahan"} if kahan and not own else {}
+
+    def for_companion(self, info: StateInfo, p: Tensor) -> Storage:
+        return Kahan(p.dtype)
 
     def for_parameter(self, p: Tensor, group: Group) -> Storage:
         if p.dtype in NARROW and _rounding(group) != "nearest":
@@ -93,18 +114,29 @@ def _rounding(group: Group) -> str:
 
 def _asked_dtype(info: StateInfo, group: Group) -> torch.dtype | None:
     asked = group.get("state_dtype")
-    return asked.get(info.key) if isinstance(asked, dict) else asked
+    return _dtype(asked.get(info.key) if isinstance(asked, Mapping) else asked)
 
 
-def _check_state_dtype(name: str, states: Sequence[StateInfo], asked: object) -> None:
+def _dtype(asked: object) -> torch.dtype | None:
+    named = isinstance(asked, str)
+    dtype = (
+        vars(torch).get(str(asked).removeprefix("torch."), asked) if named else asked
+    )
+    if dtype is None or isinstance(dtype, torch.dtype) and dtype in _STATE_DTYPES:
+        return dtype
+    raise ValueError(
+        f"state_dtype must be one of {_STATE_DTYPES}, its name, or a dict of them; not {asked!r}"
+    )
+
+
+def _read_state_dtype(name: str, states: Sequence[StateInfo], asked: object) -> object:
+    """`asked` with dtypes for their names, and a dict for any mapping."""
+    if not isinstance(asked, Mapping):
+        return _dtype(asked)
     keys = [info.key for info in states if info.shape is not StateShape.SHARED]
-    for key in asked if isinstance(asked, dict) else ():
+    for key in asked:
         if key not in keys:
             raise ValueError(
                 f"state_dtype names {key!r}, but {name}'s states are {keys}"
             )
-    for dtype in asked.values() if isinstance(asked, dict) else [asked]:
-        if dtype not in (None, torch.int8, *FLOATS):
-            raise ValueError(
-                f"state_dtype must be one of {(*FLOATS, torch.int8)}, or a dict of them; not {dtype!r}"
-            )
+    return {key: _dtype(dtype) for key, dtype in asked.items()}

@@ -5,9 +5,6 @@ import sys
 from typing import Any
 
 from ..core.optimizer import CoreOptimizer, Params
-from ..core.placement import UNSHARDED
-from ..core.terms import Entry
-from .placement import placement_of
 
 
 class ShardedOptimizer(CoreOptimizer):
@@ -15,35 +12,6 @@ class ShardedOptimizer(CoreOptimizer):
         if self.rule.totals and arguments.get("process_group") is None:
             _refuse_hidden_parameters(self.rule.name)
         super().__init__(params, **arguments)
-
-    def state_dict(self) -> dict[str, Any]:
-        params = (p for group in self.param_groups for p in group["params"])
-        if not any(placement_of(p).sharded for p in params):
-            return super().state_dict()
-
-        def make_portable(_: Any, saved: dict[str, Any]) -> None:
-            saved["state"] = {
-                key: self.__portable(entry) if isinstance(entry, dict) else entry
-                for key, entry in saved["state"].items()
-            }
-
-        with self.register_state_dict_post_hook(make_portable, prepend=True):
-            return super().state_dict()
-
-    def __portable(self, entry: Entry) -> Entry:
-        """`entry` with the blocks of its sharded states laid over the whole tensor, so
-        that any number of ranks can load it. Every rank must call this."""
-        for info in self.rule.like_param:
-            state: Any = entry.get(info.key)
-            at = placement_of(state)
-            storage = (
-                self.rule.formats.of_tensor(info, state, {}) if at.sharded else None
-            )
-            if storage and storage.blockwise:
-                whole = at.whole(storage.values(info.key, entry, at))
-                items = storage.allocate(info.key, whole, whole, UNSHARDED)
-                entry = entry | items | {info.key: at.place(items[info.key])}
-        return entry
 
 
 def _refuse_hidden_parameters(name: str) -> None:
