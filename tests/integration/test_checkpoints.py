@@ -10,7 +10,9 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_optimizer_state_dict,
     get_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -221,13 +223,12 @@ def int8_under_fsdp2(options):
 
     first, second = (started(state_dtype={"exp_avg": torch.int8}) for _ in "ab")
     train(*first)
-    weights, states = get_state_dict(*first, options=options)
+    states = get_optimizer_state_dict(*first, options=options)
     json.dumps(states.get("param_groups"))
     if options.full_state_dict and options.cpu_offload:  # Only rank 0 has them.
         options.broadcast_from_rank0 = True
-    set_state_dict(
-        *second, model_state_dict=weights, optim_state_dict=states, options=options
-    )
+    second[0].load_state_dict(first[0].state_dict())
+    set_optimizer_state_dict(*second, states, options=options)
     floats = started()
     floats[0].load_state_dict(first[0].state_dict())
     floats[1].load_state_dict(first[1].state_dict(dequantize=True))
