@@ -31,6 +31,6 @@ def plain(value: Any) -> Any:
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, Sequence | Set):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
-    if hasattr(value, "tolist") and not isinstance(value, complex):
+    if hasattr(value, "tolist") and not isinstance(value, complex | type):
         return plain(value.tolist())
     return value
