@@ -74,11 +74,12 @@ def matched_states(saved: dict[str, Any], state_keys: Collection[str]) -> Entry:
     if len(states) < len(saved["state"]):
         raise ValueError("the checkpoint has two states for one parameter")
     for key, entry in states.items():
-        if str(key) not in own and isinstance(entry, dict) and entry:
-            if str(key).isdigit() or not entry.keys().isdisjoint(state_keys):
-                raise ValueError(
-                    f"the checkpoint has states under {key!r}, which is in no group's 'params'"
-                )
+        if str(key) in own or not isinstance(entry, dict) or not entry:
+            continue
+        if str(key).isdigit() or not entry.keys().isdisjoint(state_keys):
+            raise ValueError(
+                f"the checkpoint has states under {key!r}, which is in no group's 'params'"
+            )
     return states
 
 

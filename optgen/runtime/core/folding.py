@@ -49,14 +49,14 @@ def fold_of(
         data = at.local(p)
         flat = data.reshape(-1)
         # The saved weights fit the narrow dtype. Ones that are yet to be loaded do not.
-        if p.dtype not in NARROW and not p.is_meta:
-            if (flat - flat.to(narrow)).abs().gt(0).any():
-                warnings.warn(
-                    f"the saved {info.key!r} is dropped, as the weights are not the "
-                    f"{narrow} ones that it belongs to; load the model's first",
-                    stacklevel=2,
-                )
-                return
+        wide = p.dtype not in NARROW and not p.is_meta
+        if wide and (flat - flat.to(narrow)).abs().gt(0).any():
+            warnings.warn(
+                f"the saved {info.key!r} is dropped, as the weights are not the "
+                f"{narrow} ones that it belongs to; load the model's first",
+                stacklevel=2,
+            )
+            return
         value = source.decode(flat.to(source.dtype), extra, compute_dtype(p.dtype))
         # Counted backwards, so that it draws other random bits than any step.
         step = -1.0 - (0 if p.is_meta else float(entry.get("step", 0)))

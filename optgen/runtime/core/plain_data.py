@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -29,7 +29,7 @@ def plain(value: Any) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence | Set):
+    if isinstance(value, Sequence | set | frozenset):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     if hasattr(value, "tolist") and not isinstance(value, complex | type):
         return plain(value.tolist())
