@@ -71,7 +71,7 @@ sanitize: $(VENV)/.tests
 		tests/native/test_kernels.py tests/memory/test_state_dtype.py tests/memory/test_rounding.py
 
 # Several GB for each version.
-TORCH_VERSIONS ?= 2.11.0 2.14.1
+TORCH_VERSIONS ?= 2.11.0 2.16.0
 test-versions: $(TORCH_VERSIONS:%=test-torch-%)
 
 test-torch-%:
