@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from optgen.optim._runtime.core import torch_private as private
 from optgen.optim._runtime.fused import torch_private as compiler
@@ -133,3 +134,54 @@ def test_note_step_for_schedulers():
     with warnings.catch_warnings(action="error"):
         scheduler.step()
     assert scheduler.get_last_lr() == [0.5]
+
+
+def test_count_versions_and_version_of():
+    private.count_versions([x := torch.zeros(1)])
+    assert private.version_of(x) == 1
+
+
+def test_is_zero_tensor():
+    x = torch.ones(2, requires_grad=True)
+    x.sgn().sum().backward()
+    assert private.is_zero_tensor(x.grad) and not private.is_zero_tensor(x)
+
+
+def test_as_plain_tensors():
+    lazy = torch.nn.UninitializedParameter()
+    with private.as_plain_tensors():
+        assert not lazy.requires_grad_(False).requires_grad
+
+
+def test_fake_mode():
+    with FakeTensorMode() as mode:
+        assert private.fake_mode() is mode
+    assert private.fake_mode() is None
+
+
+def test_is_wrapped():
+    x = torch.ones(2)
+    assert torch.vmap(lambda row: row * private.is_wrapped(row))(x).all()
+    assert private.is_wrapped(torch._to_functional_tensor(x))
+    assert not private.is_wrapped(x)
+
+
+def test_after_backward_waits_for_the_outermost_pass():
+    x, inner = (torch.ones(2, requires_grad=True) for _ in range(2))
+    seen = []
+    inner.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad)))
+    checkpoint(lambda y: y * inner, 2 * x, use_reentrant=True).sum().backward()
+    assert [grad.tolist() for grad in seen] == [[2, 2]]
+
+
+def test_has_step_pre_hooks():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    with optimizer.register_step_pre_hook(print):
+        assert private.has_step_pre_hooks(optimizer)
+    assert not private.has_step_pre_hooks(optimizer)
+
+
+@pytest.mark.inductor
+def test_compile_errors():
+    with pytest.raises(compiler.compile_errors()):
+        torch.compile(lambda x: x + 1, backend=lambda *_: 1 / 0)(torch.ones(1))

@@ -3,13 +3,18 @@
 Pickles name this module, so it keeps its place.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from .core.optimizer import CoreOptimizer, Overridable, Route, rehearse
 from .core.terms import Group
+from .extras.backward import BackwardSteps, running_steps
+from .extras.inspection import Inspection
 
 _OWNER = "algorithm"
 
@@ -20,11 +25,13 @@ class Combined(torch.optim.Optimizer):
         Combined(Muon(matrices, lr=0.02), AdamW(the_rest, lr=3e-4))
 
     It takes over their groups and states, so step and save only the whole. Each group
-    names its optimizer under "algorithm", which a group that is added later must do too.
+    names its optimizer under "algorithm".
 
     Attributes:
         optimizers: By name: the keyword under which each was given, or else its class's.
     """
+
+    __steps: BackwardSteps | None = None
 
     def __init__(
         self, *optimizers: torch.optim.Optimizer, **named: torch.optim.Optimizer
@@ -57,22 +64,46 @@ class Combined(torch.optim.Optimizer):
             )
         return name
 
+    def __member_of(self, p: Tensor) -> Any:
+        self._bind()
+        for group in self.param_groups:
+            if any(p is q for q in group["params"]):
+                return self.optimizers[group[_OWNER]]
+        raise ValueError("this tensor is not one of the optimizer's parameters")
+
+    def __ready_members(self) -> list[torch.optim.Optimizer]:
+        """The optimizers, with their groups as a step must see them."""
+        self._bind()
+        for member in self.optimizers.values():
+            if "betas" in member.defaults and "momentum" not in member.defaults:
+                for group in member.param_groups:
+                    # Only a scheduler that cycles momentum leaves both keys.
+                    if "momentum" in group and "max_momentum" in group:
+                        group["betas"] = (group["momentum"], *group["betas"][1:])
+        return list(self.optimizers.values())
+
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a group to the optimizer that its "algorithm" names."""
+        """Adds a group to the optimizer that its "algorithm" names; with none, to that
+        of the parameters with the fewest dimensions, or the last such."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         groups = (g for each in self.optimizers.values() for g in each.param_groups)
         member = None
         if not any(group is param_group for group in groups):
             self._bind()
-            member = self.optimizers[self._owner(param_group)]
+            name = self._owner({_OWNER: _most_general(self.optimizers)} | param_group)
+            member = self.optimizers[name]
             member.add_param_group(param_group)
         taken = {p for group in self.param_groups for p in group["params"]}
         if not taken.isdisjoint(param_group["params"]):
             if member:
                 member.param_groups.pop()
             raise ValueError("some parameters appear in more than one parameter group")
+        if member:
+            param_group[_OWNER] = name
         self.param_groups.append(param_group)
+        if self.__steps:
+            self.__steps.attach()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps each optimizer in turn, after `closure` if there is one."""
@@ -80,14 +111,52 @@ class Combined(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._bind()
-        for member in self.optimizers.values():
-            if "betas" in member.defaults and "momentum" not in member.defaults:
-                for group in member.param_groups:
-                    if "momentum" in group:  # A scheduler's; see `_common_defaults`.
-                        group["betas"] = (group["momentum"], *group["betas"][1:])
+        members = self.__ready_members()
+        for member in members[1:]:  # So that an error leaves no earlier one stepped.
+            rehearse(member)
+        for member in members:
             member.step()
         return loss
+
+    def step_in_backward(self, accumulate: int = 1) -> BackwardSteps:
+        """From now on, every `accumulate`-th `backward()` steps each parameter and
+        frees its gradient."""
+        members = Combined.__ready_members
+        self.__steps = running_steps(self.__steps, self, members, accumulate)
+        return self.__steps
+
+    @Overridable
+    def _step_supports_amp_scaling(self) -> bool:
+        return bool(self.__steps and self.__steps.awaits_step)
+
+    def routes(self) -> dict[Tensor, Route]:
+        """For each parameter that a generated optimizer has stepped, the way it went."""
+        self._bind()
+        ours = (x for x in self.optimizers.values() if isinstance(x, CoreOptimizer))
+        return {p: route for member in ours for p, route in member.routes().items()}
+
+    def inspect(self, p: Tensor) -> Inspection:
+        """What the next step would compute for `p`, by name. It changes nothing."""
+        self.__ready_members()
+        member = self.__member_of(p)
+        if not isinstance(member, CoreOptimizer):
+            raise TypeError(
+                f"this parameter's {type(member).__name__} is not a generated optimizer"
+            )
+        inspection: Inspection = member.inspect(p)  # type: ignore[attr-defined]
+        return inspection
+
+    def full_precision(self, p: Tensor) -> Tensor:
+        """The weights, with whatever further bits their optimizer keeps."""
+        member = self.__member_of(p)
+        if not hasattr(member, "full_precision"):
+            return p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
+        weights: Tensor = member.full_precision(p)
+        return weights
+
+    def share_memory(self) -> None:
+        """Calls `share_memory()` of the optimizers that have it."""
+        self._call("share_memory")
 
     def train(self) -> None:
         """Calls `train()` of the optimizers that have it."""
@@ -103,19 +172,24 @@ class Combined(torch.optim.Optimizer):
             if hasattr(member, method):
                 getattr(member, method)()
 
-    def state_dict(self) -> dict[str, Any]:
-        """In the form of any optimizer's, with the states as each optimizer saves them."""
+    def state_dict(self, *, dequantize: bool = False) -> dict[str, Any]:
+        """In the form of any optimizer's, with the groups and states as each optimizer
+        saves them. `dequantize` goes to those that take it."""
 
         def collect(_: Any, saved: dict[str, Any]) -> None:
             for name, member in self.optimizers.items():
                 member.state = _states_of(member, self.state)
-                part = member.state_dict()
+                part = _saved_by(member, dequantize)
                 groups = [g for g in saved["param_groups"] if g[_OWNER] == name]
                 keys = dict(
                     zip(_keys(part["param_groups"]), _keys(groups), strict=True)
                 )
                 for key, entry in part["state"].items():
                     saved["state"][keys.get(key, key)] = entry
+                for group, own in zip(groups, part["param_groups"], strict=True):
+                    numbering = {"params": group["params"], _OWNER: name}
+                    group.clear()
+                    group.update(own | numbering)
 
         self._bind()
         try:
@@ -203,6 +277,22 @@ def _common_defaults(each: list[Group]) -> Group:
         elif "betas" in defaults:
             common.setdefault("momentum", defaults["betas"][0])
     return common
+
+
+def _most_general(optimizers: dict[str, torch.optim.Optimizer]) -> str:
+    """The name of the optimizer for "the rest": that of the biases, where there are any."""
+
+    def fewest_dimensions(name: str) -> float:
+        params = _keys(optimizers[name].param_groups)
+        return min((p.ndim for p in params), default=0)
+
+    return min(reversed(optimizers), key=fewest_dimensions)
+
+
+def _saved_by(member: Any, dequantize: bool) -> Any:
+    if dequantize and "dequantize" in inspect.signature(member.state_dict).parameters:
+        return member.state_dict(dequantize=True)
+    return member.state_dict()
 
 
 def _keys(groups: list[Group]) -> list[Any]:

@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 from optgen import optim
 from optgen.optim._runtime.combined import Combined
+from tests.dropin.cases import assert_unchanged, snapshot
 from tests.support import (
     SPECS,
     make,
@@ -189,7 +190,10 @@ def test_an_added_group_takes_the_defaults_and_checks_of_its_algorithm():
     assert combined.param_groups[-1]["lr"] == 0.02
     taken = params_of(combined)[0]
     for group, message in (
-        ({"params": parameters((3,))}, r"one of \['Muon', 'AdamW'\], not None"),
+        (
+            {"params": parameters((3,)), "algorithm": "SGD"},
+            r"one of \['Muon', 'AdamW'\], not 'SGD'",
+        ),
         ({"params": parameters((3,)), "algorithm": "Muon"}, "only supports 2D"),
         ({"params": [taken], "algorithm": "AdamW"}, "more than one parameter group"),
     ):
@@ -261,3 +265,66 @@ def test_every_class_is_found_by_its_name_in_any_case():
     for wrong in ("adamv", "", None):
         with pytest.raises(ValueError, match=f"called {wrong!r}; there are .*AdamW"):
             optim.get(wrong)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_group_with_no_algorithm_joins_the_rest(order):
+    combined = Combined(*members()[::order])
+    combined.add_param_group({"params": parameters((3, 3), (3,))})
+    take_steps(combined, range(1))
+    assert combined.param_groups[-1]["algorithm"] == "AdamW"
+    assert "exp_avg" in combined.state[params_of(combined)[-1]]
+
+
+def test_momentum_in_every_group_leaves_the_betas_alone():
+    combined, apart = Combined(*members()), members()
+    for each in (combined, *apart):
+        for group in each.param_groups:
+            group["momentum"] = 0.5
+    for seed in range(2):
+        take_steps(combined, [seed])
+        step_side_by_side(apart, combined)
+    assert_equal(combined, *apart)
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_an_error_in_a_later_member_leaves_no_earlier_one_stepped(earlier_steps):
+    combined = Combined(*members())
+    take_steps(combined, range(earlier_steps))
+    set_gradients(combined, 5)
+    last, before = params_of(combined)[-1], snapshot(combined)
+    last.grad = last.grad.to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        combined.step()
+    assert_unchanged(combined, before)
+
+
+def test_questions_about_a_parameter_go_to_its_member():
+    muon, adamw = members()
+    (foreign,) = parameters((3,), dtype=torch.bfloat16)
+    combined = Combined(muon, adamw, torch.optim.SGD([foreign]))
+    take_steps(combined, range(1))
+    *ours, _ = params_of(combined)
+    assert set(combined.routes()) == set(ours)
+    assert "m_hat" in combined.inspect(ours[-1])
+    assert "m_hat" not in combined.inspect(ours[0])
+    adamw.full_precision = lambda p: p + 1
+    assert torch.equal(combined.full_precision(ours[-1]), ours[-1] + 1)
+    torch.testing.assert_close(combined.full_precision(foreign), foreign.float())
+    with pytest.raises(TypeError, match="SGD is not a generated"):
+        combined.inspect(foreign)
+    with pytest.raises(ValueError, match="not one of"):
+        combined.inspect(torch.ones(1))
+
+
+def test_dequantize_reaches_the_members_that_take_it():
+    class Marking(torch.optim.SGD):
+        def state_dict(self, dequantize=False):
+            saved = super().state_dict()
+            saved["param_groups"][0]["asked"] = dequantize
+            return saved
+
+    combined = Combined(torch.optim.Adam(parameters((3,))), Marking(parameters((3,))))
+    for asked in (False, True):
+        _, group = combined.state_dict(dequantize=asked)["param_groups"]
+        assert group["asked"] is asked and group["params"] == [1]

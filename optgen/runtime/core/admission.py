@@ -1,14 +1,15 @@
 """Refuses the parameters and gradients that an optimizer cannot step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .options import with_numbers
 from .rule import Rule, Sparse
 from .storage import FLOATS
-from .strides import overlaps_itself
+from .strides import fits_its_storage, has_memory, overlaps_itself
 from .terms import Group, facts_of
 
 
@@ -25,6 +26,8 @@ def check_new_group(rule: Rule, group: Group, number: int) -> None:
         if not rule.complex:
             refuse("Complex", Tensor.is_complex, "does not support complex parameters")
     for p in group["params"]:
+        if is_lazy(p):  # It has no shape until the first forward pass.
+            continue
         if rule.decomposes and group.get("capturable"):
             check_parameter(rule, p, group)
         if rule.check_parameter and (rule.complex or not p.is_complex()):
@@ -45,6 +48,15 @@ def check_parameter(rule: Rule, p: Tensor, group: Group) -> None:
     if rule.decomposes and group.get("capturable"):
         raise ValueError(
             f"{rule.name} cannot be capturable: its decompositions read values back to the host"
+        )
+
+
+def check_memory(rule: Rule, values: Iterable[object]) -> None:
+    """Not even torch's own operations may read such a tensor: they would crash."""
+    parts = (rule.placement(x).local(x) for x in values if isinstance(x, Tensor))
+    if not all(map(fits_its_storage, filter(has_memory, parts))):
+        raise RuntimeError(
+            "a parameter, gradient or state has had its memory freed, or never had any"
         )
 
 

@@ -1,5 +1,6 @@
 """Parameters that can be stepped together, and the check that they still can."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
@@ -102,9 +103,12 @@ class Batch:
         """How many of the keys are those of operands, which come first."""
         self._getters = list(map(itemgetter, traits.keys))
 
+        self.kernel_storages = [traits.storages]
+        """The operands' storages in each form of job that the implementation may get."""
         self.fingerprint: Fingerprint | None = None
         self.cells: dict[str, list[Any]] = {}
         """By key, the memory of the step counts and the scalar states."""
+        self._float32_counts: list[Any] = []
         self._memos: dict[Any, Any] = {}
 
     def memo(self, make: Callable[["Batch"], _Kept]) -> _Kept:
@@ -147,6 +151,8 @@ class Batch:
             scalars = [s.key for s in self.rule.small if s.shape is StateShape.SCALAR]
             for key in set(self.traits.keys).intersection([*scalars, "step"]):
                 self.cells[key] = cells_of(self.column(tensors, key))
+            counts = self.cells.get("step", ())
+            self._float32_counts = [x for x in counts if type(x) is ctypes.c_float]
 
     def fits(self, tensors: list[Tensor], entries: list[Entry], group: Group) -> bool:
         """Whether planning again would come to this very batch."""
@@ -159,6 +165,12 @@ class Batch:
                 counts = {entry["step"] for entry in entries}
             else:
                 return False
-            if len(counts) > 1 or LAST_FLOAT32_STEP in counts:
+            if len(counts) > 1:
                 return False
+            if self._float32_counts and counts.pop() >= LAST_FLOAT32_STEP:
+                return False
+        else:
+            for cell in self._float32_counts:
+                if cell.value >= LAST_FLOAT32_STEP:
+                    return False
         return self.rule.layout(group, self.facts) == self.layout

@@ -1,7 +1,7 @@
 """Which implementation runs on which device."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -66,7 +66,10 @@ def eager_implementation(rule: Rule, name: str) -> Implementation:
     return chosen
 
 
-def choose(rule: Rule, preference: Preference, device: torch.device) -> Implementation:
+def choose(
+    rule: Rule, preference: Preference, unbuilt: Container[str], device: torch.device
+) -> Implementation:
+    """`unbuilt` names the implementations whose kernels have failed to build."""
     generated, name = _generated(rule), preference.name
     if name == "single":
         return eager_implementation(rule, name)
@@ -78,6 +81,8 @@ def choose(rule: Rule, preference: Preference, device: torch.device) -> Implemen
     wanted = {"native": device.type == "cpu", "fused": preference.torch_fused}
     obstacles = []
     for kernels in (generated[n] for n in wanted if wanted[n] and n in generated):
+        if kernels.name in unbuilt:
+            continue
         if (obstacle := kernels.obstacle(device)) is None:
             return kernels
         obstacles.append(obstacle)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .fingerprint import cells_of
 from .rule import Rule, StepCount
 from .scalars import widest_dtype
 from .storage import compute_dtype
+from .strides import has_memory
 from .terms import Entry, Group
 
 LAST_FLOAT32_STEP = 2**24
@@ -26,6 +28,8 @@ def new_step(count: float, kind: StepCount, p: Tensor, group: Group) -> Tensor |
     device = p.device if group.get("capturable") else torch.device("cpu")
     usual = compute_dtype(torch.get_default_dtype())
     dtype = widest_dtype(device) if count >= LAST_FLOAT32_STEP else usual
+    if device.type == "cpu":  # A fake tensor remembers a value that it is made from.
+        return torch.tensor(count, dtype=dtype, device=device)
     return torch.full((), count, dtype=dtype, device=device)
 
 
@@ -49,9 +53,13 @@ def mended_step(rule: Rule, step: Any, p: Tensor, group: Group) -> Entry:
         plain is step and not step.ndim and step.dtype in (torch.float32, torch.float64)
     )
     if group.get("capturable"):
-        if usable and step.device == p.device:
-            return {}
         dtype = step.dtype if usable else torch.float32
+        # Only a count on the CPU can be read with no wait for a device.
+        cells = cells_of([plain]) if has_memory(plain) else []
+        if cells and cells[0].value >= LAST_FLOAT32_STEP:
+            dtype = widest_dtype(p.device)
+        if usable and step.device == p.device and step.dtype is dtype:
+            return {}
         return {"step": plain.reshape(()).to(p.device, dtype)}
     goes_on = step.dtype is torch.float64 or step.item() < LAST_FLOAT32_STEP
     if usable and step.is_cpu and goes_on:

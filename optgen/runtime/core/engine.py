@@ -1,6 +1,7 @@
 """One step: plan, or check the last plan; build; run; count."""
 
 import functools
+import warnings
 from collections.abc import MutableMapping, Sequence
 from operator import attrgetter, is_
 from typing import Any
@@ -11,12 +12,13 @@ from torch import Tensor
 from .batch import Batch, GroupRequest
 from .choosing import Preference, choose
 from .collectives import Collectives
-from .job import GroupStep, Job
+from .job import BuildError, GroupStep, Job
 from .options import holds_tensor, with_numbers
 from .planning import Plan
 from .rule import Rule
 from .scalars import Value
 from .terms import Entry, Group
+from .torch_private import is_fake
 
 State = MutableMapping[Any, Any]
 _NO_ENTRY: Entry = {}
@@ -32,6 +34,7 @@ class Engine:
         """By the position of a request's first parameter."""
         self.routes: dict[int, Batch] = {}
         """By a parameter's position, the batch that last stepped it."""
+        self._unbuilt: set[str] = set()
 
     def step(
         self,
@@ -40,13 +43,18 @@ class Engine:
         state: State,
         grad_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
+        *,
+        rehearsal: bool = False,
     ) -> None:
         """Steps the `requests` together. Everything that may fail comes before any change.
 
-        The last two arguments are what a GradScaler leaves for the step to do.
+        `grad_scale` and `found_inf` are what a GradScaler leaves for the step to do.
+        A `rehearsal` stops before the first change.
         """
         rule, skip = self.rule, None
         if found_inf is not None:
+            if not isinstance(found_inf, Tensor):  # The sum of no gradient's flags.
+                found_inf = torch.tensor(found_inf)
             if all(group.get("capturable") for group in groups):
                 skip = found_inf.reshape(()) != 0
             elif found_inf.item():
@@ -64,7 +72,9 @@ class Engine:
             plan = self.plans.get(request.positions[0])
             found = plan.jobs_again(request, entries, step) if plan else None
             if found is None:
-                chooser = functools.partial(choose, rule, self.preference)
+                chooser = functools.partial(
+                    choose, rule, self.preference, self._unbuilt
+                )
                 plan = Plan(rule, request, entries, step, chooser)
                 found = plan.first_jobs(request, entries, step)
                 fresh.append((request, plan, found))
@@ -74,8 +84,18 @@ class Engine:
             rule.check_groups_agree(list(by_number.values()))
         if skip is not None and _overflows_a_first_step(jobs, skip):
             return
-        for job in jobs:
-            job.batch.implementation.prepare(job)
+        try:
+            for job in jobs:
+                job.batch.implementation.prepare(job)
+        except BuildError as error:
+            if self.preference.name:
+                raise
+            self._give_up(job.batch, error)
+            return self.step(
+                groups, requests, state, grad_scale, found_inf, rehearsal=rehearsal
+            )
+        if rehearsal:
+            return
 
         for request, plan, found in fresh:
             self._adopt(request, plan, found, state)
@@ -93,6 +113,15 @@ class Engine:
                     grad_scale,
                     found_inf,
                 )
+
+    def _give_up(self, batch: Batch, error: BuildError) -> None:
+        """Leaves the batch's implementation out of all further plans."""
+        self._unbuilt.add(batch.implementation.name)
+        self.plans.clear()
+        fallback = choose(self.rule, self.preference, self._unbuilt, batch.device)
+        warnings.warn(
+            f"using the slower {fallback.name} implementation: {error}", stacklevel=2
+        )
 
     def _settings(
         self, request: GroupRequest, grad_scale: Tensor | None
@@ -178,7 +207,7 @@ def _share(values: dict[str, Value], groups: Sequence[Group], stepped: Group) ->
     for key, value in values.items():
         if isinstance(value, Tensor):
             value, kept = value.reshape(-1)[0].detach(), groups[0][key]
-            if value.is_cpu and not stepped.get("capturable"):
+            if value.is_cpu and not (stepped.get("capturable") or is_fake(value)):
                 value = value.item()
             elif isinstance(kept, Tensor) and kept.device == value.device:
                 value = kept.copy_(value)  # In place, for a captured graph.

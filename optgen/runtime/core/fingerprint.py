@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .strides import fits_its_storage
 from .torch_private import same_metadata
 
 _C_TYPES: dict[torch.dtype, Any] = {
     torch.float32: ctypes.c_float,
     torch.float64: ctypes.c_double,
 }
-_address = Tensor.data_ptr
+_address, _offset = Tensor.data_ptr, Tensor.storage_offset
 
 
 class Fingerprint:
@@ -38,10 +39,16 @@ class Fingerprint:
             return False
         addresses = list(map(_address, tensors))
         gradients = self.gradient_addresses = addresses[self._gradients]
+        if addresses == self._addresses:
+            return True
+        # A gradient whose memory has been freed keeps its size, at its offset from 0.
+        moved = tensors[self._gradients]
+        if gradients.count(0) != self._empty_gradients or (
+            any(map(_offset, moved)) and not all(map(fits_its_storage, moved))
+        ):
+            return False
         self._addresses[self._gradients] = gradients
-        # A gradient whose memory has been freed keeps its size, at the address 0.
-        freed = gradients.count(0) != self._empty_gradients
-        return not freed and addresses == self._addresses
+        return addresses == self._addresses
 
     @functools.cached_property
     def _written(self) -> set[int]:

@@ -13,6 +13,11 @@ from .rule import Rule, StepCount
 from .scalars import Value, widest_dtype
 from .strides import real_view
 from .terms import Entry, Facts, Group, Steps
+from .torch_private import count_versions
+
+
+class BuildError(RuntimeError):
+    """A kernel could not be built or loaded."""
 
 
 class Implementation(Protocol):
@@ -27,7 +32,8 @@ class Implementation(Protocol):
         """The most elements in a batch of more than one parameter."""
 
     def prepare(self, job: "Job") -> None:
-        """Does whatever might fail, before any tensor changes."""
+        """Does whatever might fail, before any tensor changes. After a `BuildError`,
+        an implementation that the user did not name gives way to the next."""
 
     def run(self, job: "Job") -> Steps | None:
         """Takes the step; or returns the steps to it, if they may wait for others."""
@@ -90,6 +96,7 @@ class Job:
         if cells and type(count) is float:
             for cell in cells:
                 cell.value = count
+            count_versions(self.tensors[-len(cells) :])
         elif batch.step_kind is StepCount.INT:
             for entry in self.entries:
                 entry["step"] += 1
@@ -99,14 +106,14 @@ class Job:
             counts = self.column("step")
             torch._foreach_add_(counts, [(~self.skip).float()] * len(counts))
         if batch.placement.sharded:  # Its shards have version counters of their own.
-            torch.autograd.graph.increment_version(self.params)
+            keys = batch.traits.keys[: batch.operand_keys]
+            count_versions(self.params + [x[key] for x in self.entries for key in keys])
 
     def mark_written(self) -> None:
         """Tells autograd that a kernel has written the operands."""
         count = len(self.sizes)
         stop = (2 + self.batch.operand_keys) * count
-        written = self.tensors[:count] + self.tensors[2 * count : stop]
-        torch.autograd.graph.increment_version(written)
+        count_versions(self.tensors[:count] + self.tensors[2 * count : stop])
 
     def column(self, key: str) -> list[Tensor]:
         """Each parameter's state under `key`."""

@@ -1,11 +1,13 @@
 """torch's contract for an optimizer, around an `Engine`."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .admission import check_new_group
 from .checkpoints import read_checkpoint
@@ -16,10 +18,12 @@ from .options import check_group, group_defaults, with_numbers
 from .rule import Rule
 from .states import ParamStates
 from .terms import Entry
-from .torch_private import is_flattened, outside_dynamo
+from .torch_private import has_step_pre_hooks, is_flattened, outside_dynamo
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 StateDtype = torch.dtype | dict[str, torch.dtype] | None
+_ENGINE = "_CoreOptimizer__engine"
+_Attribute = TypeVar("_Attribute")
 
 
 class Route(NamedTuple):
@@ -29,33 +33,69 @@ class Route(NamedTuple):
     reason: str = ""
 
 
+class Overridable(Generic[_Attribute]):
+    """A property that gives way to a subclass's attribute of the same name."""
+
+    def __init__(self, getter: Callable[[Any], _Attribute]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> _Attribute:
+        return self if instance is None else self._getter(instance)  # type: ignore[return-value]
+
+
+def rule_of(optimizer: "CoreOptimizer") -> Rule:
+    """The generated class's `rule`, whatever a subclass keeps under that name."""
+    found = (vars(each).get("rule") for each in type(optimizer).__mro__)
+    return next(rule for rule in found if isinstance(rule, Rule))
+
+
+def engine_of(optimizer: "CoreOptimizer") -> Engine:
+    engine: Engine = getattr(optimizer, _ENGINE)
+    return engine
+
+
+def overrides_step(optimizer: torch.optim.Optimizer) -> bool:
+    return inspect.unwrap(type(optimizer).step) is not inspect.unwrap(
+        CoreOptimizer.step
+    )
+
+
+def rehearse(optimizer: torch.optim.Optimizer) -> None:
+    """Raises what the next step would, where no other code can run before that step."""
+    if not (overrides_step(optimizer) or has_step_pre_hooks(optimizer)):
+        optimizer._CoreOptimizer__step(True)  # type: ignore[attr-defined]
+
+
 class CoreOptimizer(torch.optim.Optimizer):
+    """A subclass may use any attribute's name, so those that a step needs are mangled."""
+
+    engine = Overridable(engine_of)
     rule: ClassVar[Rule]
     __had_matrices = False
 
     def __init__(self, params: Params, /, **arguments: Any) -> None:
         """`arguments` are the hyperparameters and the common keywords."""
         process_group = arguments.pop("process_group", None)
-        defaults = group_defaults(self.rule, arguments)
-        preference = read_preference(self.rule, arguments)
-        self.engine = Engine(self.rule, preference, process_group)
+        rule = rule_of(self)
+        defaults = group_defaults(rule, arguments)
+        self.__engine = Engine(rule, read_preference(rule, arguments), process_group)
         super().__init__(params, defaults)
-        if self.rule.eager_state:
+        if rule.eager_state:
             self.__allocate_states()
 
-    @property
+    @Overridable
     def implementation(self) -> str | None:
         """The implementation that was asked for; `routes` tells what ran."""
-        return self.engine.preference.name
+        return self.__engine.preference.name
 
-    @property
+    @Overridable
     def _step_supports_amp_scaling(self) -> bool:
         """Whether a GradScaler hands over its tensors, and leaves the rest to `step`."""
         return all(group.get("capturable") for group in self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        rule, first, group = self.rule, self.param_groups[0], self.param_groups[-1]
+        rule, first, group = rule_of(self), self.param_groups[0], self.param_groups[-1]
         try:
             check_group(rule, group)
             group.update({info.key: first[info.key] for info in rule.shared})
@@ -68,11 +108,12 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def __allocate_states(self) -> None:
+        rule = self.__engine.rule
         for group in self.param_groups:
-            numbers = with_numbers(self.rule, group)
+            numbers = with_numbers(rule, group)
             for p in group["params"]:
-                if p.is_floating_point() or p.is_complex():
-                    items, _ = ParamStates(self.rule, p, numbers).missing({}, None)
+                if (p.is_floating_point() or p.is_complex()) and not is_lazy(p):
+                    items, _ = ParamStates(rule, p, numbers).missing({}, None)
                     self.state[p].update(items)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -86,33 +127,37 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     # Under a user's torch.compile, Dynamo would freeze the checks that each step makes.
     @outside_dynamo
-    def __step(self) -> None:
+    def __step(self, rehearsal: bool = False) -> None:
         groups, attributes = self.param_groups, vars(self)
         if torch.cuda.is_initialized():
             self.__check_capture()
-        if not self.engine.plans:
+        if not self.__engine.plans:
             self.__warn_if_flattened()
-        scaling = attributes.get("grad_scale"), attributes.get("found_inf")
+        scale, flag = attributes.get("grad_scale"), attributes.get("found_inf")
         with StepModes(bool(self.defaults.get("differentiable"))):
             for requests in in_turns(requests_of(groups)):
-                self.engine.step(groups, requests, self.state, *scaling)
+                self.__engine.step(
+                    groups, requests, self.state, scale, flag, rehearsal=rehearsal
+                )
 
     def __check_capture(self) -> None:
         """A CUDA graph would replay the step count that it saw, with no error."""
-        capturing = self.rule.step and torch.cuda.is_current_stream_capturing()
-        if capturing and not self._step_supports_amp_scaling:
+        rule = self.__engine.rule
+        capturing = rule.step and torch.cuda.is_current_stream_capturing()
+        if capturing and not all(x.get("capturable") for x in self.param_groups):
             raise RuntimeError(
-                f"capturing a step of {self.rule.name} in a CUDA graph needs capturable=True"
+                f"capturing a step of {rule.name} in a CUDA graph needs capturable=True"
             )
 
     def __warn_if_flattened(self) -> None:
-        if self.rule.elementwise and self.rule.shape_use is None:
+        rule = self.__engine.rule
+        if rule.elementwise and rule.shape_use is None:
             return
         params = [p for group in self.param_groups for p in group["params"]]
         lost_matrices = self.__had_matrices and all(p.ndim <= 1 for p in params)
         if lost_matrices or any(map(is_flattened, params)):
             warnings.warn(
-                f"{self.rule.name} depends on each parameter's shape or norm, but these parameters "
+                f"{rule.name} depends on each parameter's shape or norm, but these parameters "
                 "have been flattened, as FSDP1 and DeepSpeed do, which makes it another "
                 "algorithm; shard with `fully_shard` (FSDP2)",
                 stacklevel=2,
@@ -124,7 +169,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         return {
             p: Route(batch.implementation.name, batch.traits.reason)
             for position, p in enumerate(params)
-            if (batch := self.engine.routes.get(position))
+            if (batch := self.__engine.routes.get(position))
         }
 
     def share_memory(self) -> None:
@@ -154,14 +199,14 @@ class CoreOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_choice": tuple(self.engine.preference)}
+        return {**super().__getstate__(), "_choice": tuple(self.__engine.preference)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         preference = Preference(*state.pop("_choice", ()))
         super().__setstate__(state)
-        if "engine" not in vars(self):
-            self.engine = Engine(self.rule, preference)
+        if _ENGINE not in vars(self):
+            self.__engine = Engine(rule_of(self), preference)
         for group in self.param_groups:
             for key, value in self.defaults.items():
                 if key in self.rule.defaults or key in self.rule.group_keys:

@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 
 from .adapters import conforms, needs_row_major, with_conforming_strides
-from .admission import check_gradient, check_parameter
+from .admission import check_gradient, check_memory, check_parameter
 from .batch import Batch, BatchTraits, GroupRequest
 from .choosing import eager_implementation
 from .counting import step_count_kind
 from .job import GroupStep, Implementation, Job
-from .rule import Reach, Rule, ShapeUse, StepCount
+from .operands import GRAD, PARAM
+from .rule import Reach, Rule, ShapeUse, Sparse, StepCount
 from .states import ParamStates
 from .storage import Storage
 from .strides import (
-    fits_its_storage,
     has_memory,
     is_ordinary,
     real_view,
     sharing_memory,
 )
 from .terms import Entry, Group, facts_of
+from .torch_private import fake_mode, is_zero_tensor
 
 _SLOW_CAPACITY = 1 << 19
 """Elements in a batch that goes a slower way, as its tensors may be copied."""
@@ -89,6 +90,7 @@ class Plan:
         if (
             self.positions != request.positions
             or plan_settings(self.rule, step.group) != self.settings
+            or fake_mode()
         ):
             return None
         jobs = []
@@ -115,6 +117,8 @@ class Plan:
         self, request: GroupRequest, entries: list[Entry], step: GroupStep
     ) -> Iterator[_Member]:
         rule, seen = self.rule, set()
+        keys = ["step", *(x.key for x in (*rule.states, *rule.formats.companions))]
+        keys += [extra for key in keys for extra in rule.formats.extra_keys(key)]
         pairs = zip(request.params, request.grads, strict=True)
         for index, (p, grad) in enumerate(pairs):
             if id(p) in seen:
@@ -123,6 +127,9 @@ class Plan:
             seen.add(id(p))
             check_gradient(rule, p, grad)
             check_parameter(rule, p, step.group)
+            if is_zero_tensor(rule.placement(grad).local(grad)):
+                grad = torch.zeros_like(p, dtype=grad.dtype)
+            check_memory(rule, (p, grad, *map(entries[index].get, keys)))
             facts = facts_of(p)._replace(
                 sparse=grad.is_sparse, grad_factor=step.grad_factor
             )
@@ -170,8 +177,6 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Batc
 
     dense = [p] if grad.is_sparse else [p, grad]
     tensors = [local(x) for x in (*dense, *map(entry.__getitem__, keys))]
-    if not all(fits_its_storage(x) for x in tensors if has_memory(x)):
-        raise RuntimeError("a parameter, gradient or state has had its memory freed")
     ordinary = all(map(is_ordinary, tensors))
     if ordinary:
         walked = (*dense, *map(entry.__getitem__, elementwise_keys))
@@ -255,11 +260,16 @@ def _within_capacity(
 
 
 def _with_adapters(batch: Batch, conforming: bool) -> Callable[[Job], object]:
-    rule, run = batch.rule, batch.implementation.run
+    """Also notes in the batch which storages the adapters' stand-ins will have."""
+    rule, run, own = batch.rule, batch.implementation.run, batch.traits.storages
+    plain = tuple(storage and Storage(batch.dtype) for storage in own)
     if not batch.facts.shape.numel():
+        batch.kernel_storages = []
         return lambda job: None
     if batch.facts.sparse and rule.sparse_adapter:
+        if rule.sparse is Sparse.ONLY and any(x and x.blockwise for x in own):
+            batch.kernel_storages.append((plain[PARAM], own[GRAD], *plain[GRAD + 1 :]))
         return functools.partial(rule.sparse_adapter, run)
     if rule.reach is Reach.MATRIX and (gather := batch.placement.matrix_adapter()):
-        run = functools.partial(gather, run)
+        run, batch.kernel_storages = functools.partial(gather, run), [plain]
     return run if conforming else functools.partial(with_conforming_strides, run)

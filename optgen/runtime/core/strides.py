@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .torch_private import is_fake
+from .torch_private import fake_mode, is_fake, is_wrapped, is_zero_tensor
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -20,12 +20,13 @@ def has_memory(tensor: Tensor) -> bool:
         type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
         and tensor.device.type not in ("meta", "xla", "lazy")
+        and not (is_wrapped(tensor) or fake_mode())
     )
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor gives operations no meaning of its own."""
-    return type(tensor) in PLAIN_TYPES or is_fake(tensor)
+    return type(tensor) in PLAIN_TYPES and not is_wrapped(tensor) or is_fake(tensor)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -75,9 +76,9 @@ def extent(tensor: Tensor) -> int:
 
 def fits_its_storage(tensor: Tensor) -> bool:
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return (
-        not tensor.numel()
-        or start + extent(tensor) <= tensor.untyped_storage().nbytes()
+    return not tensor.numel() or (
+        not is_zero_tensor(tensor)
+        and start + extent(tensor) <= tensor.untyped_storage().nbytes()
     )
 
 

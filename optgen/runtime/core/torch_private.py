@@ -12,6 +12,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 set_grad_enabled = torch._C._set_grad_enabled
 """`torch.set_grad_enabled`, without the cost of its context manager."""
+count_versions: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
+"""`torch.autograd.graph.increment_version`, without the cost of a Python call."""
+is_zero_tensor = Tensor._is_zerotensor
+"""Whether it is autograd's stand-in for zeros, which has a size and no memory."""
+fake_mode = functools.partial(
+    torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
+)
+"""The `FakeTensorMode` that is on, if any. No new tensor has memory under it."""
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+"""A context in which a lazy parameter takes the methods that it would refuse."""
 
 
 def outside_dynamo(function: _Function) -> _Function:
@@ -39,6 +49,44 @@ def same_metadata(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether it stands for another, as under `torch.func`, though its type is plain."""
+    by_functorch = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return by_functorch or torch._is_functional_tensor(tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it at the end of the outermost `backward()` that is running, after the
+    callbacks of wrappers such as DDP. If that one fails, it is dropped."""
+    _enqueue(callback, [])
+
+
+def _enqueue(callback: Callable[[], None], hooks: list[Any], *_: Any) -> None:
+    while hooks:
+        hooks.pop().remove()
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(lambda: _at_end_of_backward(callback)))
+
+
+def _at_end_of_backward(callback: Callable[[], None]) -> None:
+    # Inside a reentrant checkpoint, only a later node can reach the outer pass.
+    outer = torch._C._current_autograd_node()
+    later = [node for node, _ in outer.next_functions if node] if outer else []
+    hooks: list[Any] = []
+    again = functools.partial(_enqueue, callback, hooks)
+    hooks += [node.register_prehook(again) for node in later]
+    if not later:
+        callback()
+
+
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
 
 
 def is_flattened(p: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.admission import check_parameter
 from ..core.collectives import Collectives
-from ..core.optimizer import CoreOptimizer
+from ..core.optimizer import CoreOptimizer, engine_of, rule_of
 from ..core.options import with_numbers
 from ..core.rule import Rule, Sparse
 from ..core.scalars import Value, both
@@ -67,7 +67,7 @@ class InspectedOptimizer(CoreOptimizer):
     @torch.no_grad()
     def inspect(self, p: Tensor) -> Inspection:
         """What the next step would compute for `p`, by name. It changes nothing."""
-        rule, groups = self.rule, self.param_groups
+        rule, groups = rule_of(self), self.param_groups
         if not any(p is q for group in groups for q in group["params"]):
             raise ValueError("this tensor is not one of the optimizer's parameters")
         if p.grad is None:
@@ -86,7 +86,7 @@ class InspectedOptimizer(CoreOptimizer):
             entry, group = self.state.get(q, {}), groups[number] | shared
             steps = _traced(rule, q, entry, group, notes if q is p else [])
             collectives.start(number, steps)
-        collectives.finish(rule, groups, self.engine.process_group)
+        collectives.finish(rule, groups, engine_of(self).process_group)
         return Inspection(notes)
 
 

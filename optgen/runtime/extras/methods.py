@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.operands import GRAD, PARAM
-from ..core.optimizer import CoreOptimizer
+from ..core.optimizer import CoreOptimizer, rule_of
 from ..core.options import with_numbers
 from ..core.states import ParamStates
 from ..core.storage import Storage
@@ -21,7 +21,7 @@ def apply_method(
     optimizer: CoreOptimizer, function: Callable[..., Any], modes: Mapping[str, bool]
 ) -> None:
     """Runs `function` on each parameter that has taken a step, and sets the `modes`."""
-    rule, position = optimizer.rule, 0
+    rule, position = rule_of(optimizer), 0
     for group in optimizer.param_groups:
         numbers = with_numbers(rule, group)
         for p in dict.fromkeys(group["params"]):

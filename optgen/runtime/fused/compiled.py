@@ -2,6 +2,7 @@
 
 import itertools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -21,6 +22,14 @@ def compiled_function(
     code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")
     own = types.FunctionType(code, function.__globals__, closure=function.__closure__)
     return torch.compile(own, fullgraph=True, backend=backend)
+
+
+def warn_uncompiled(error: Exception) -> None:
+    """For a build that fails in mid-step, where to raise would leave half a step."""
+    warnings.warn(
+        f"a fused kernel runs uncompiled, as torch.compile failed: {error}",
+        stacklevel=2,
+    )
 
 
 class DirectGraph:

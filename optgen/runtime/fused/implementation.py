@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.batch import Batch
 from ..core.job import Job
 from ..core.operands import GRAD, PARAM, piece_size
 from ..core.rule import Rule
@@ -19,10 +20,18 @@ from ..core.strides import has_memory
 from ..core.terms import Steps
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.launch import Launch
+from ..stages.running import Stages
 from ..stages.torch_kernels import TorchKernels, on_cpu
-from .compiled import compiled_function
+from .compiled import compiled_function, warn_uncompiled
 from .slots import SlotKernels
-from .torch_private import inductor_compile, inductor_cpp_obstacle, mark_length_dynamic
+from .torch_private import (
+    compile_errors,
+    inductor_compile,
+    inductor_cpp_obstacle,
+    mark_length_dynamic,
+)
+
+_unbuilt_kernels: set[Callable[..., Any]] = set()
 
 
 class Fused:
@@ -36,7 +45,13 @@ class Fused:
         return capacity
 
     def prepare(self, job: Job) -> None:
-        """Graphs compile at their first call, for which `obstacle` has vouched."""
+        """Compiles the slots of an elementwise step. Other graphs are known only from
+        the values that reach them, so one that fails to compile runs as it is."""
+        prepared, stages = job.batch.memo(_prepared_switches), job.rule.stages
+        if type(stages) is Stages and job.scalars.switches not in prepared:
+            if job.batch.traits.storages in job.batch.kernel_storages:
+                stages.run_with(_compile_slots, job)
+            prepared[:] = [job.scalars.switches]
 
     def run(self, job: Job) -> Steps | None:
         steps: Steps | None = job.rule.stages.run_with(_launch_compiled, job)
@@ -52,15 +67,27 @@ def _compile_obstacle(device_type: str) -> str | None:
     return None
 
 
-def _launch_compiled(launch: Launch) -> None:
+def _prepared_switches(batch: Batch) -> list[Any]:
+    return []
+
+
+def _kernels_for(launch: Launch) -> TorchKernels:
     job = launch.job
     rounds = any(operand.storage.stochastic for operand in job.present)
-    if not has_memory(job.operand(PARAM).data[0]):
-        TorchKernels(launch, packed=True).run()
-    elif launch.stage.stores and on_cpu(job.batch.device) and not rounds:
-        SlotKernels(launch, packed=False).run()
-    else:
-        GuardedKernels(launch, packed=True).run()
+    if not (job.batch.fingerprint or has_memory(job.operand(PARAM).data[0])):
+        return TorchKernels(launch, packed=True)
+    if launch.stage.stores and on_cpu(job.batch.device) and not rounds:
+        return SlotKernels(launch, packed=False)
+    return GuardedKernels(launch, packed=True)
+
+
+def _compile_slots(launch: Launch) -> None:
+    if isinstance(kernels := _kernels_for(launch), SlotKernels):
+        kernels.compile()
+
+
+def _launch_compiled(launch: Launch) -> None:
+    _kernels_for(launch).run()
 
 
 @functools.cache
@@ -106,5 +133,11 @@ class GuardedKernels(TorchKernels):
                     mark_length_dynamic(tensor)
         absent = tuple(x is None for x in (skip, *inputs))
         kernel = _guarded_kernel(variant, self.job.batch.device, absent)
-        results: list[Tensor] = kernel(*lists, *rest, skip)
-        return results
+        if kernel not in _unbuilt_kernels:
+            try:
+                results: list[Tensor] = kernel(*lists, *rest, skip)
+                return results
+            except compile_errors() as error:
+                _unbuilt_kernels.add(kernel)
+                warn_uncompiled(error)
+        return super().call(variant, data, extras, inputs, *rest)

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch
+from ..core.job import BuildError
 from ..core.operands import GRAD, Operand
 from ..core.strides import flat
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.torch_kernels import TorchKernels
-from .compiled import DirectGraph
-from .torch_private import is_forced_eager, mark_length_dynamic
+from .compiled import DirectGraph, warn_uncompiled
+from .torch_private import compile_errors, is_forced_eager, mark_length_dynamic
 
 SLOTS = 4
 """More slots would save little time in a step, and each adds a second to compiling."""
@@ -44,7 +45,7 @@ class _SlotKernel:
                 data, inputs = tensors[:count], tensors[count:]
                 kernel(data, [None] * count, inputs, scalars, None, None)
 
-        self._eager = slots
+        self.eager = slots
         self._direct = DirectGraph(slots, variant.stage.function.__name__)
 
     def _slot(self, length: int) -> list[Any]:
@@ -61,10 +62,13 @@ class _SlotKernel:
 
     def function(self) -> Callable[[Sequence[Any]], object]:
         if is_forced_eager():
-            return self._eager
+            return self.eager
         if self._direct.graph is None:
-            self._direct.trace(*map(self._example, _TRACED_LENGTHS))
-        return self._direct.graph or self._eager
+            try:
+                self._direct.trace(*map(self._example, _TRACED_LENGTHS))
+            except compile_errors() as error:
+                raise BuildError(f"torch.compile failed: {error}") from error
+        return self._direct.graph or self.eager
 
 
 _slot_kernel = functools.cache(_SlotKernel)
@@ -102,6 +106,9 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 class SlotKernels(TorchKernels):
+    def compile(self) -> None:
+        _slot_kernel(self.variant, (), len(self.launch.scalars)).function()
+
     def run(self) -> None:
         job, launch = self.job, self.launch
         if job.skip is not None and job.skip.item():
@@ -110,7 +117,11 @@ class SlotKernels(TorchKernels):
         kernel = _slot_kernel(self.variant, given, len(launch.scalars))
         kept = job.batch.memo(_BatchSlots)
         if kernel not in kept.functions:
-            kept.functions[kernel] = kernel.function()
+            try:
+                kept.functions[kernel] = kernel.function()
+            except BuildError as error:
+                kept.functions[kernel] = kernel.eager
+                warn_uncompiled(error)
 
         count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
         scalars = table.unbind() if self.varying else [table[0]] * count

@@ -27,6 +27,13 @@ def inductor_cpp_obstacle() -> str | None:
     return None
 
 
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises, before it has run, if it cannot be built."""
+    from torch._inductor.exc import InductorError
+
+    return torch._dynamo.exc.BackendCompilerFailed, InductorError, OSError
+
+
 def _viewed_node(node: Any) -> Any:
     """The node of a graph whose memory `node` shows."""
     while getattr(node.target, "is_view", False):

@@ -13,6 +13,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from ..core.job import BuildError
+
 # No fast-math and no contraction: every element rounds alike, whichever lane it is in.
 _FLAGS = (
     "-std=gnu11", "-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math",
@@ -22,13 +24,12 @@ _TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), (
 _DIGEST_BYTES = 32
 
 
-class BuildError(RuntimeError):
-    pass
-
-
 def compiler_command() -> tuple[str, ...]:
     """`$CC`, or the first of cc, gcc and clang; then `$OPTGEN_CFLAGS`."""
-    return _command(*map(os.environ.get, ("CC", "PATH", "OPTGEN_CFLAGS")))
+    try:
+        return _command(*map(os.environ.get, ("CC", "PATH", "OPTGEN_CFLAGS")))
+    except ValueError as error:
+        raise BuildError(f"CC or OPTGEN_CFLAGS cannot be read: {error}") from error
 
 
 @functools.cache

@@ -65,7 +65,13 @@ class CKernels:
 
     def prepare(self, job: Job) -> None:
         if job.scalars.switches != self._switches:
-            self._libraries(job, job.batch.traits.storages)
+            names = [f"stage_{stage.index}" for stage in job.rule.stages.each]
+            for storages in job.batch.kernel_storages:
+                stages, driver = self._libraries(job, storages)
+                if not (
+                    hasattr(driver, "run") and all(hasattr(stages, x) for x in names)
+                ):
+                    raise BuildError("the C compiler's output exports no kernel")
             self._switches, self._calls = job.scalars.switches, {}
 
     def launch(self, launch: Launch) -> None:

@@ -4,7 +4,7 @@ import inspect
 import sys
 from typing import Any
 
-from ..core.optimizer import CoreOptimizer, Params
+from ..core.optimizer import CoreOptimizer, Params, rule_of
 from ..core.placement import UNSHARDED
 from ..core.terms import Entry
 from .placement import placement_of
@@ -12,8 +12,8 @@ from .placement import placement_of
 
 class ShardedOptimizer(CoreOptimizer):
     def __init__(self, params: Params, /, **arguments: Any) -> None:
-        if self.rule.totals and arguments.get("process_group") is None:
-            _refuse_hidden_parameters(self.rule.name)
+        if rule_of(self).totals and arguments.get("process_group") is None:
+            _refuse_hidden_parameters(rule_of(self).name)
         super().__init__(params, **arguments)
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.job import Job
 from ..core.scalars import Value, where, widest_dtype
 from ..core.terms import StateInfo, StateShape
+from ..core.torch_private import count_versions
 from .stacks import Alone, Stack
 
 
@@ -65,6 +66,7 @@ def _store_state(
     if type(value) is float and (cells := _state_cells(job, key, members)):
         for cell in cells:
             cell.value = value
+        count_versions(job.column(key)[members])
         return
     tensors, shape = job.column(key)[members], job.batch.small_shapes[key]
     if isinstance(stack, Stack):

@@ -1,6 +1,8 @@
 /* Runs a stage over a table of tensors. Each thread takes chunks of elements, and works
    through them in tiles where an operand must be broadcast, reduced or quantised. */
 
+#include <fenv.h>
+
 #include "prelude.h"
 #if QUANTIZED
 #include "quantization.h"
@@ -139,6 +141,22 @@ static void run_thread(void *data) {
     }
 }
 
+typedef struct {
+    Work *work;
+    fenv_t modes;
+} Shift;
+
+/* torch.set_flush_denormal reaches only the thread that calls it. Any thread may get any
+   chunk, so each works in the caller's modes. */
+static void run_shift(void *data) {
+    Shift *shift = data;
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv(&shift->modes);
+    run_thread(shift->work);
+    fesetenv(&own);
+}
+
 /* Returns 0, or 1 if memory ran out before anything was written. */
 int run(const Launch *launch) {
     Work work = {.launch = launch, .direct = 1};
@@ -160,17 +178,22 @@ int run(const Launch *launch) {
     work.scratch_bytes =
         (launch->operands * (int64_t)(TILE * sizeof(real) + sizeof(Place)) + launch->scalars * 8 + 64) / 64 *
         64;
-    work.scratch = aligned_alloc(64, (size_t)(threads * work.scratch_bytes));
+    /* Aligned here, as MinGW has no aligned_alloc. */
+    char *scratch = malloc((size_t)(threads * work.scratch_bytes + 63));
     work.chunks = malloc((size_t)(work.chunk_count + 1) * sizeof(Chunk));
     work.partials = calloc((size_t)(work.chunk_count * launch->operands + 1), sizeof(double));
-    const int ready = work.scratch && work.chunks && work.partials;
+    const int ready = scratch && work.chunks && work.partials;
     if (ready) {
+        work.scratch = scratch + (-(uintptr_t)scratch & 63);
         Chunk *next = work.chunks;
         for (int64_t t = 0; t < launch->tensors; t++)
             for (int64_t start = 0; start < launch->sizes[t]; start += length)
                 *next++ = (Chunk){t, start, LEAST(start + length, launch->sizes[t])};
-        if (threads > 1) ((Parallel *)launch->parallel)(run_thread, &work, (unsigned)threads, 0);
-        else run_thread(&work);
+        if (threads > 1) {
+            Shift shift = {.work = &work};
+            fegetenv(&shift.modes);
+            ((Parallel *)launch->parallel)(run_shift, &shift, (unsigned)threads, 0);
+        } else run_thread(&work);
         for (int64_t k = 0; k < launch->operands; k++) {
             const Operand *o = &launch->operand[k];
             for (int64_t c = 0; o->mode & (SUM | MAX) && !o->reduced && c < work.chunk_count; c++) {
@@ -180,7 +203,7 @@ int run(const Launch *launch) {
             }
         }
     }
-    free(work.scratch);
+    free(scratch);
     free(work.chunks);
     free(work.partials);
     return !ready;
