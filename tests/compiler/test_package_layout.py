@@ -112,6 +112,7 @@ def test_a_foreach_step_of_adamw_is_a_short_chain_of_calls():
         sys.setprofile(None)
     assert chains[::-1] == [
         "CoreOptimizer.step",
+        "outside_dynamo.<locals>.call",
         "CoreOptimizer.__step",
         "Engine.step",
         "Engine._run",

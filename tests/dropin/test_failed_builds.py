@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from optgen.optim._runtime.core.job import BuildError
 from optgen.optim._runtime.fused import compiled, implementation
 from optgen.optim._runtime.native_c import kernels
 from tests.dropin.cases import assert_alike, assert_unchanged, fresh, snapshot
@@ -24,7 +23,7 @@ def fail_builds_with(monkeypatch, flag):
 
     def failing(command, source):
         if flag in command:
-            raise BuildError("no space left")
+            raise kernels.BuildError("no space left")
         return load(command, source)
 
     monkeypatch.setattr(kernels, "load_library", failing)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .batch import Batch, GroupRequest
 from .choosing import Preference, choose
 from .collectives import Collectives
-from .job import BuildError, GroupStep, Job
+from .job import GroupStep, Job, Unbuildable
 from .options import holds_tensor, with_numbers
 from .planning import Plan
 from .rule import Rule
@@ -87,7 +87,7 @@ class Engine:
         try:
             for job in jobs:
                 job.batch.implementation.prepare(job)
-        except BuildError as error:
+        except Unbuildable as error:
             if self.preference.name:
                 raise
             self._give_up(job.batch, error)
@@ -114,7 +114,7 @@ class Engine:
                     found_inf,
                 )
 
-    def _give_up(self, batch: Batch, error: BuildError) -> None:
+    def _give_up(self, batch: Batch, error: Unbuildable) -> None:
         """Leaves the batch's implementation out of all further plans."""
         self._unbuilt.add(batch.implementation.name)
         self.plans.clear()

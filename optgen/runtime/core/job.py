@@ -16,7 +16,7 @@ from .terms import Entry, Facts, Group, Steps
 from .torch_private import count_versions
 
 
-class BuildError(RuntimeError):
+class Unbuildable(RuntimeError):
     """A kernel could not be built or loaded."""
 
 
@@ -32,7 +32,7 @@ class Implementation(Protocol):
         """The most elements in a batch of more than one parameter."""
 
     def prepare(self, job: "Job") -> None:
-        """Does whatever might fail, before any tensor changes. After a `BuildError`,
+        """Does whatever might fail, before any tensor changes. After `Unbuildable`,
         an implementation that the user did not name gives way to the next."""
 
     def run(self, job: "Job") -> Steps | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch
-from ..core.job import BuildError
+from ..core.job import Unbuildable
 from ..core.operands import GRAD, Operand
 from ..core.strides import flat
 from ..stages.kernel_function import Variant, kernel_function
@@ -67,7 +67,7 @@ class _SlotKernel:
             try:
                 self._direct.trace(*map(self._example, _TRACED_LENGTHS))
             except compile_errors() as error:
-                raise BuildError(f"torch.compile failed: {error}") from error
+                raise Unbuildable(f"torch.compile failed: {error}") from error
         return self._direct.graph or self.eager
 
 
@@ -119,7 +119,7 @@ class SlotKernels(TorchKernels):
         if kernel not in kept.functions:
             try:
                 kept.functions[kernel] = kernel.function()
-            except BuildError as error:
+            except Unbuildable as error:
                 kept.functions[kernel] = kernel.eager
                 warn_uncompiled(error)
 

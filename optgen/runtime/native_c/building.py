@@ -13,8 +13,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ..core.job import BuildError
-
 # No fast-math and no contraction: every element rounds alike, whichever lane it is in.
 _FLAGS = (
     "-std=gnu11", "-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math",
@@ -22,6 +20,10 @@ _FLAGS = (
 )  # fmt: skip
 _TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
 _DIGEST_BYTES = 32
+
+
+class BuildError(RuntimeError):
+    pass
 
 
 def compiler_command() -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.job import Job
+from ..core.job import Job, Unbuildable
 from ..core.operands import GRAD, Operand
 from ..core.storage import Storage
 from ..low_memory.storages import Kahan
@@ -67,11 +67,14 @@ class CKernels:
         if job.scalars.switches != self._switches:
             names = [f"stage_{stage.index}" for stage in job.rule.stages.each]
             for storages in job.batch.kernel_storages:
-                stages, driver = self._libraries(job, storages)
+                try:
+                    stages, driver = self._libraries(job, storages)
+                except BuildError as error:
+                    raise Unbuildable(str(error)) from error
                 if not (
                     hasattr(driver, "run") and all(hasattr(stages, x) for x in names)
                 ):
-                    raise BuildError("the C compiler's output exports no kernel")
+                    raise Unbuildable("the C compiler's output exports no kernel")
             self._switches, self._calls = job.scalars.switches, {}
 
     def launch(self, launch: Launch) -> None:
