@@ -110,3 +110,23 @@ def test_fused_finishes_a_step_whose_later_graph_fails(no_inductor_for_bfloat16)
     with torch.compiler.set_stance("force_eager"):
         take_steps(expected, range(2))
     assert_alike(optimizer, expected, 0)
+
+
+@pytest.mark.wide
+def test_the_kernel_for_gathered_matrices_is_built_ahead(monkeypatch, tmp_path):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    fail_builds_with(monkeypatch, f"-DFORMAT_0={int(kernels.CFormat.FLOAT32)}")
+    torch.distributed.init_process_group(
+        "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
+    )
+    try:
+        whole = torch.ones(4, 4, dtype=torch.bfloat16)
+        p = distribute_tensor(whole, init_device_mesh("cpu", (1,)), [Shard(0)])
+        p.grad = p.clone()
+        optimizer = make("Muon", [p], implementation="native")
+        with pytest.raises(RuntimeError, match="no space left"):
+            optimizer.step()
+        assert not optimizer.state
+    finally:
+        torch.distributed.destroy_process_group()

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import pkgutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from optgen import optim
+from optgen.cli import main
 from tests.dropin.cases import (
     Pair,
     assert_alike,
@@ -254,3 +257,22 @@ def test_what_is_not_generated_is_torchs(monkeypatch):
     assert not hasattr(optim, "Adamv")
     with pytest.raises(ModuleNotFoundError, match="optgen.optim.adamv"):
         importlib.import_module("optgen.optim.adamv")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("options", [[], ["--plain"]], ids=str)
+def test_a_vendored_package_passes_torch_through(options, tmp_path):
+    script = """
+import torch, mine
+from optgen.optim import lr_scheduler
+from mine import *
+from mine.adam import Adam as theirs
+from mine.lr_scheduler import StepLR
+assert Adam is theirs is mine.get("adam") is torch.optim.Adam
+assert SGD is mine.get("sgd") is not torch.optim.SGD and StepLR is lr_scheduler.StepLR
+assert set(torch.optim.__all__) <= set(globals())
+print("passed")
+"""
+    assert not main(["generate", "sgd", "--out", str(tmp_path / "mine"), *options])
+    command = [sys.executable, "-c", script]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "passed\n"

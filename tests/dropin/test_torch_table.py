@@ -19,6 +19,21 @@ from tests.dropin.cases import (
 from tests.support import optimizer_class
 
 each_name = pytest.mark.parametrize("name", TORCH_NAMES)
+NEWER_REFUSALS = {
+    ("ASGD", "lambd"): lambda x: x < 0,
+    ("ASGD", "alpha"): lambda x: x < 0,
+    ("RMSprop", "alpha"): lambda x: x > 1,
+    ("Rprop", "step_sizes"): lambda x: not 0 <= x[0] <= x[1],
+    ("SGD", "dampening"): lambda x: x < 0 or x > 1,
+}
+"""What torch 2.13 takes and a later one refuses. The docs list these as differences."""
+
+
+def is_refused_only_later(name, settings):
+    return torch.__version__ >= "2.14" and any(
+        owner == name and key in settings and refused(settings[key])
+        for (owner, key), refused in NEWER_REFUSALS.items()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +69,9 @@ def test_errors_are_torchs(table, name):
     assert table[name]["errors"]
     for params, settings, at_step, error, pattern in table[name]["errors"]:
         params = [torch.zeros(2, 2)] if params is None else params
-        if at_step:
+        if is_refused_only_later(name, settings):
+            assert settings.items() <= cls(params, **settings).defaults.items()
+        elif at_step:
             for p in params:
                 p.grad = torch.ones_like(p)
             optimizer = cls(params, **settings)
@@ -103,6 +120,8 @@ def test_out_of_range_numbers_are_refused_where_torch_refuses_them(name):
             for value in values:
                 expected = complaint(getattr(torch.optim, name), {key: value})
                 found = complaint(ours, {key: value})
+                if is_refused_only_later(name, {key: value}):
+                    expected = None
                 assert (found is None) == (expected is None), (key, value)
                 assert (found or "").startswith(expected or "")
 
