@@ -20,11 +20,11 @@ from tests.support import optimizer_class
 
 each_name = pytest.mark.parametrize("name", TORCH_NAMES)
 NEWER_REFUSALS = {
-    ("ASGD", "lambd"): lambda x: x < 0,
-    ("ASGD", "alpha"): lambda x: x < 0,
+    ("ASGD", "lambd"): lambda x: not x >= 0,
+    ("ASGD", "alpha"): lambda x: not x >= 0,
     ("RMSprop", "alpha"): lambda x: x > 1,
     ("Rprop", "step_sizes"): lambda x: not 0 <= x[0] <= x[1],
-    ("SGD", "dampening"): lambda x: x < 0 or x > 1,
+    ("SGD", "dampening"): lambda x: not 0 <= x <= 1,
 }
 """What torch 2.13 takes and a later one refuses. The docs list these as differences."""
 
