@@ -19,7 +19,7 @@ from optgen.backends.conditions import Conditions
 from optgen.backends.names import Names, describe, value_names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
-from optgen.ir.nodes import TRUE, Node, Type, postorder
+from optgen.ir.nodes import ONE, TRUE, Node, Type, postorder
 from optgen.ir.stages import is_literal, schedule
 from optgen.operations import COMPARISONS, LOGIC, OPERATIONS
 
@@ -60,6 +60,8 @@ class HostWriter:
     def hint(self, node: Node, otherwise: str = "") -> str:
         node, algorithm = self.conditions.restated(node), self.algorithm
         otherwise = self.hints.get(node, "sizes" if node.op == "tuple" else otherwise)
+        if node.op == "div" and node.args[0] is ONE and not otherwise:
+            otherwise = f"one_over_{self.hint(node.args[1])}"
         if node.type is not Type.BOOL:
             return describe(node, algorithm.host_names, otherwise)
         words = describe(node, algorithm.host_names, "?", longest=44)

@@ -56,12 +56,15 @@ def thrice(x):
 
 # Each function gives the new p, m and v.
 CASES = {
-    "a product that is scaled only in one arm": """
-        u = g @ g.T @ g
+    "a product that is scaled only in one arm": (
+        """
+        q = p - 0.01 * (g @ g.T @ g)
         if t > 1:
-            u = 0.5 * u
-        p = p - 0.01 * u
-    """,
+            q = 0.5 * q
+        p = q
+        """,
+        lambda p, g, t, m, v: ((p - 0.01 * (g @ g.T @ g)) / (2 if t > 1 else 1), m, v),
+    ),
     "a swap": (
         "m, v = v + g, m; p = p - m * v",
         lambda p, g, t, m, v: (p - (v + g) * m, v + g, m),

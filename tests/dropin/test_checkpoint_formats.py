@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from torch.distributed.checkpoint import state_dict as distributed
 from torch.testing import assert_close
 
-from optgen.optim import AdamW
+from optgen.optim import AdamW, Combined
 from tests.dropin.cases import assert_unchanged, snapshot
 from tests.dropin.test_checkpoints import copy_weights, through_a_file
 from tests.support import make, params_of, random_tensors, take_steps
@@ -176,3 +176,18 @@ def test_a_refused_checkpoint_folds_nothing(kahan):
     with pytest.raises(ValueError, match="'compensation' must be a tensor of shape"):
         target.load_state_dict(saved)
     assert_unchanged(target, before)
+
+
+def test_combined_saves_and_loads_as_its_members_do(kahan):
+    source = Combined(a=kahan[0], b=run(2, state_dtype="int8"))
+    saved = source.state_dict(dequantize=True)
+    json.dumps(saved["param_groups"])
+    assert saved["state"][3]["exp_avg"].dtype is torch.float32
+    saved["state"] = {str(key): x for key, x in saved["state"].items()}
+    target = Combined(a=run(), b=run())
+    copy_weights(target, source)
+    with pytest.raises(ValueError, match="lacks"):
+        target.load_state_dict(saved | {"state": saved["state"] | {"3": {"step": 1}}})
+    assert torch.equal(params_of(target)[1], params_of(source)[1].float())
+    target.load_state_dict(saved)
+    assert torch.equal(params_of(target)[1], kahan[1]) and len(target.state) == 4

@@ -4,7 +4,11 @@ import copy
 import importlib
 import inspect
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import optgen.optim.sgd
 import torch
 from torch.testing import assert_close
 
@@ -94,3 +98,19 @@ def test_a_bad_call_changes_nothing(grads, keywords, error, message):
     with pytest.raises(error, match=message):
         forms("SGD")[0]([p], grads, [None], **keywords)
     assert p.eq(1).all()
+
+
+def test_threads_step_with_their_own_gradients():
+    def descend(slope):
+        p, grad = torch.zeros(3), torch.full((3,), slope)
+        for _ in range(3000):
+            optgen.optim.sgd.sgd([p], [grad], [], lr=1.0)
+        return p[0].item()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(descend, (0.0, 1.0))) == [0, -3000]
+    finally:
+        sys.setswitchinterval(interval)

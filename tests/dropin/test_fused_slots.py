@@ -75,3 +75,16 @@ def test_it_follows_moved_tensors_and_keeps_none_alive():
             p._version > version[0] and each.state[p]["exp_avg"]._version > version[1]
         )
     assert_same(*optimizers)
+
+
+def test_it_follows_the_compilers_stance_from_step_to_step():
+    optimizers = beside_torch(lambda: random_tensors([(40,), (3,)]))
+    for step, stance in enumerate(("force_eager", "eager_then_compile", "default")):
+        with torch.compiler.set_stance(stance):
+            for each in optimizers:
+                take_steps(each, [step])
+    with torch.profiler.profile() as profile:
+        optimizers[0].step()
+    optimizers[1].step()
+    assert "aten::sqrt" not in {event.name for event in profile.events()}
+    assert_same(*optimizers)

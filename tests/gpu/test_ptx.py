@@ -71,9 +71,7 @@ def test_every_kernel_compiles_with_wide_loads_and_stores(name, compiled):
     for ptx, launch in found.items():
         if any(launch.job.operands[slot] for slot in launch.stage.reads):
             assert WIDE_LOAD.search(ptx)
-        stores = any(
-            o.action == "store" and launch.wanted(o) for o in launch.stage.outputs
-        )
+        stores = launch.stage.written(launch.job.scalars.switches)
         if stores or any(window and window.reduced for window in launch.results):
             assert WIDE_STORE.search(ptx)
 

@@ -147,3 +147,25 @@ def test_full_precision_of_other_weights():
     assert sgd.full_precision(b)[0].item() == pytest.approx(1 - 1e-5, abs=1e-7)
     with pytest.raises(ValueError, match="not one of"):
         sgd.full_precision(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "dtype, keywords, error",
+    [(torch.float32, {}, 0), (torch.bfloat16, {"rounding": "kahan"}, 2**-15)],
+    ids=["float32", "kahan"],
+)
+def test_another_setting_takes_over_the_bits(dtype, keywords, error):
+    master, plain = pair("AdamW", [(70, 70)])
+    step_both(master, plain, range(2))
+    (p,) = (x.to(dtype, copy=True) for x in params_of(master))
+    other = make("AdamW", [p], **keywords)
+    other.param_groups[0].setdefault("rounding", "nearest")
+    other.load_state_dict(master.state_dict())
+    exact = params_of(plain)[0]
+    torch.testing.assert_close(other.full_precision(p), exact, rtol=error, atol=0)
+    assert "master_bits" not in other.state[p]
+    if keywords:
+        (q,) = params_of(master)
+        q.copy_(p)
+        master.load_state_dict(other.state_dict())
+        assert torch.equal(master.full_precision(q), other.full_precision(p))

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 
+from optgen.optim import Combined
 from tests.support import IMPLEMENTATIONS, make, random_tensors, take_steps
 
 SETTINGS = [
@@ -65,3 +66,8 @@ def test_the_summary():
         "  exp_avg_sq: int8 for weight",
         "  exp_avg_sq: bfloat16 for bias",
     ]
+
+
+def test_a_combineds_summary_names_each_algorithm():
+    both = Combined(make("Muon", [torch.ones(2, 2)]), make("AdamW", [torch.ones(2)]))
+    assert [group.algorithm for group in both.summary().groups] == ["Muon", "AdamW"]

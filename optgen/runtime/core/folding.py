@@ -38,8 +38,8 @@ def fold_of(
     rule, p, at, target = states.rule, states.p, states.placement, states.storage
     if not isinstance(saved, Tensor) or saved.shape != p.shape:
         raise ValueError(f"{info.key!r} must be a tensor of shape {tuple(p.shape)}")
-    source = rule.formats.for_companion(info, p)
-    narrow = saved.dtype if saved.is_floating_point() else source.dtype
+    source = rule.formats.for_companion(info, saved.dtype)
+    narrow = source.dtype
     if not (at.sharded and rule.placement(saved).sharded):
         saved = rule.placement(saved).whole(saved).to(p.device)
     extra = at.local(at.place(saved)).reshape(-1)
@@ -57,10 +57,10 @@ def fold_of(
                 stacklevel=2,
             )
             return
-        value = source.decode(flat.to(source.dtype), extra, compute_dtype(p.dtype))
+        value = source.decode(flat, extra, compute_dtype(p.dtype))
         # Counted backwards, so that it draws other random bits than any step.
         step = -1.0 - (0 if p.is_meta else float(entry.get("step", 0)))
-        key = rule.formats.random_keys(states.group, step, position)
+        key = rule.formats.random_keys(states.group, step, position, at.offset())
         stored, rest = target.encode(value, target.first_counter(key, 0))
         data.copy_(stored.view(data.shape))
         if rest is not None and (extra_key := target.extra_key("")):

@@ -1,13 +1,14 @@
 """The functional form: a step over lists of tensors, as `torch.optim.adam.adam` is."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .batch import GroupRequest
-from .choosing import read_preference
+from .choosing import Preference, read_preference
 from .engine import Engine
 from .keywords import CHOOSING_KEYWORDS, TORCH_KEYWORDS
 from .modes import StepModes
@@ -19,7 +20,12 @@ from .torch_private import outside_dynamo
 _SCALING = ("grad_scale", "found_inf")
 _IGNORED_HINTS = ("has_complex", "has_sparse_grad")
 _OPTIONS = {*TORCH_KEYWORDS, *CHOOSING_KEYWORDS, *_SCALING, *_IGNORED_HINTS}
-_engine_for = functools.cache(Engine)
+
+
+@functools.lru_cache(maxsize=256)
+def _engine_for(rule: Rule, preference: Preference, thread: int) -> Engine:
+    """One for each thread, as a plan notes its gradients' addresses for the step."""
+    return Engine(rule, preference)
 
 
 def joined_parts(whole: Any, *parts: Any) -> Any:
@@ -47,7 +53,7 @@ def functional_step(
     """
     _check_call(rule, params, grads, states, options)
     check_numbers(rule, group)
-    engine = _engine_for(rule, read_preference(rule, options))
+    engine = _engine_for(rule, read_preference(rule, options), threading.get_ident())
     group = group | {key: options.get(key) for key in ("maximize", "capturable")}
     shared = options.get("shared", {})
     if rule.shared:

@@ -114,9 +114,9 @@ class Formats:
         """The settings under which these entries must have been made."""
         return {}
 
-    def for_companion(self, info: StateInfo, p: Tensor) -> Storage:
-        """The storage that decodes `p` together with this companion."""
-        return Storage(p.dtype)
+    def for_companion(self, info: StateInfo, dtype: torch.dtype) -> Storage:
+        """The storage that decodes a parameter together with a companion of `dtype`."""
+        return Storage(dtype)
 
     def for_parameter(self, p: Tensor, group: Group) -> Storage:
         return Storage(p.dtype.to_real())

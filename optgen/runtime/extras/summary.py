@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..core.optimizer import CoreOptimizer, Route
+from ..core.optimizer import CoreOptimizer, rule_of, Route
 from ..core.options import with_numbers
 from ..core.states import ParamStates
 from ..core.terms import Group
@@ -48,11 +48,11 @@ class Summary:
 class SummarizedOptimizer(CoreOptimizer):
     def summary(self) -> Summary:
         """For each group: its routes, its bytes, and which tensors took each setting."""
-        routes = self.routes()
+        routes = CoreOptimizer.routes(self)
         return Summary([self.__summary(group, routes) for group in self.param_groups])
 
     def __summary(self, group: Group, routes: dict[Tensor, Route]) -> GroupSummary:
-        rule, params = self.rule, group["params"]
+        rule, params = rule_of(self), group["params"]
         names = group.get("param_names") or map(str, range(len(params)))
         ways: dict[str, list[str]] = {}
         storages: dict[str, dict[str, list[str]]] = {}

@@ -5,6 +5,7 @@ Each of the graph's slots has a length of its own, so no model compiles it again
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
@@ -13,16 +14,18 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch
+from ..core.job import Unbuildable
 from ..core.operands import GRAD, PARAM
 from ..core.strides import flat
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.torch_kernels import TorchKernels
-from .compiled import DirectGraph
-from .torch_private import is_forced_eager, mark_length_dynamic
+from .compiled import DirectGraph, warn_uncompiled
+from .torch_private import compile_errors, compiler_stance, mark_length_dynamic
 
 SLOTS = 4
 """More slots would save little time in a step, and each adds a second to compiling."""
 _TRACED_LENGTHS = ((1024, 1025, 1026, 1027), (3, 4099, 37, 2))
+_tracing = threading.Lock()
 
 
 class _SlotKernel:
@@ -39,7 +42,8 @@ class _SlotKernel:
         self._dtype, self._scalars = variant.dtype, scalars
         self._dtypes = [*(x and x.dtype for x in variant.storages), extra]
         self._dtypes += [variant.dtype if given else None for given in inputs]
-        self.padding = self._slot(0)
+        with torch.inference_mode(False):
+            self.padding = self._slot(0)
         kernel, count = kernel_function(variant), len(variant.storages)
         width = len(self.padding)
 
@@ -51,7 +55,7 @@ class _SlotKernel:
                     tensors[:count], extras, tensors[count + 1 :], scalars, None, None
                 )
 
-        self._eager = slots
+        self.eager = slots
         self._direct = DirectGraph(slots, variant.stage.function.__name__)
 
     def _slot(self, length: int) -> list[Any]:
@@ -67,11 +71,15 @@ class _SlotKernel:
         return list(chain.from_iterable(slots))
 
     def function(self) -> Callable[[Sequence[Any]], object]:
-        if is_forced_eager():
-            return self._eager
-        if self._direct.graph is None:
-            self._direct.trace(*map(self._example, _TRACED_LENGTHS))
-        return self._direct.graph or self._eager
+        if compiler_stance() == "force_eager":
+            return self.eager
+        with _tracing:
+            try:
+                if self._direct.graph is None:
+                    self._direct.trace(*map(self._example, _TRACED_LENGTHS))
+            except compile_errors() as error:
+                raise Unbuildable(f"torch.compile failed: {error}") from error
+        return self._direct.graph or self.eager
 
 
 _slot_kernel = functools.cache(_SlotKernel)
@@ -81,7 +89,7 @@ class _BatchSlots:
     """What the steps of one batch reuse."""
 
     def __init__(self, batch: Batch) -> None:
-        self.functions: dict[_SlotKernel, Callable[[Sequence[Any]], object]] = {}
+        self.unbuilt: set[_SlotKernel] = set()
         self._row_major: bool | None = None
         self._aliases: dict[Hashable, list[Tensor]] = {}
 
@@ -109,28 +117,37 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 class SlotKernels(TorchKernels):
+    def _kernel(self) -> _SlotKernel:
+        launch, extra = self.launch, self.job.operand(PARAM).extra
+        given = tuple(window is not None for window in launch.inputs)
+        extra_dtype = extra[0].dtype if extra else None
+        return _slot_kernel(self.variant, extra_dtype, given, len(launch.scalars))
+
+    def compile(self) -> None:
+        self._kernel().function()
+
     def run(self) -> None:
-        job, launch = self.job, self.launch
+        job, launch, kernel = self.job, self.launch, self._kernel()
         if job.skip is not None and job.skip.item():
             return
-        given = tuple(window is not None for window in launch.inputs)
-        extra = job.operand(PARAM).extra
-        extra_dtype = extra[0].dtype if extra else None
-        kernel = _slot_kernel(self.variant, extra_dtype, given, len(launch.scalars))
-        kept = job.batch.memo(_BatchSlots)
-        if kernel not in kept.functions:
-            kept.functions[kernel] = kernel.function()
+        unbuilt = job.batch.memo(_BatchSlots).unbuilt
+        try:
+            function = kernel.eager if kernel in unbuilt else kernel.function()
+        except Unbuildable as error:
+            function = kernel.eager
+            unbuilt.add(kernel)
+            warn_uncompiled(error)
 
         count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
         scalars = table.unbind() if self.varying else [table[0]] * count
         columns = [self._flat(i, x and x.data) for i, x in enumerate(self.operands)]
-        columns.append(self._flat("extra", extra))
+        columns.append(self._flat("extra", job.operand(PARAM).extra))
         if launch.inputs:
             inputs = (self.inputs_of(slice(i, i + 1)) for i in range(count))
             columns += zip(*inputs, strict=True)
         slots = zip(job.sizes, scalars, *columns, strict=True)
         arguments = [*chain.from_iterable(slots), *kernel.padding * (-count % SLOTS)]
-        function, width = kept.functions[kernel], SLOTS * len(kernel.padding)
+        width = SLOTS * len(kernel.padding)
         for start in range(0, len(arguments), width):
             function(arguments[start : start + width])
         job.mark_written()

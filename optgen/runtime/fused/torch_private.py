@@ -11,9 +11,9 @@ def mark_length_dynamic(tensor: Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
-def is_forced_eager() -> bool:
-    """Whether `torch.compiler.set_stance("force_eager")` is in force."""
-    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+def compiler_stance() -> str:
+    """What `torch.compiler.set_stance` has set."""
+    return torch._dynamo.eval_frame._stance.stance
 
 
 def inductor_cpp_obstacle() -> str | None:
@@ -25,6 +25,13 @@ def inductor_cpp_obstacle() -> str | None:
     except (RuntimeError, OSError) as error:
         return f"torch.compile finds no C++ compiler ({error})"
     return None
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises, before it has run, if it cannot be built."""
+    from torch._inductor.exc import InductorError
+
+    return torch._dynamo.exc.BackendCompilerFailed, InductorError, OSError
 
 
 def _viewed_node(node: Any) -> Any:

@@ -81,8 +81,8 @@ class LowMemoryFormats(Formats):
         own = any(info.key == COMPENSATION.key for info in states)
         return {"rounding": "kahan"} if kahan and not own else {}
 
-    def for_companion(self, info: StateInfo, p: Tensor) -> Storage:
-        return Kahan(p.dtype)
+    def for_companion(self, info: StateInfo, dtype: torch.dtype) -> Storage:
+        return Master() if info is MASTER_BITS else Kahan(dtype)
 
     def for_parameter(self, p: Tensor, group: Group) -> Storage:
         rounding = _rounding(group)

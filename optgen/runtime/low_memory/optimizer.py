@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.optimizer import CoreOptimizer, Params
+from ..core.optimizer import CoreOptimizer, rule_of, Params
 from ..core.options import with_numbers
 from ..core.states import ParamStates
 from ..core.storage import compute_dtype
@@ -18,24 +18,24 @@ from .formats import SMALLEST_QUANTIZED, asked_dtype
 class LowMemoryOptimizer(CoreOptimizer):
     def __init__(self, params: Params, /, **arguments: Any) -> None:
         super().__init__(params, **arguments)
-        groups = list(filter(self.rule.formats.is_stochastic, self.param_groups))
+        groups = list(filter(rule_of(self).formats.is_stochastic, self.param_groups))
         states = [
-            ParamStates(self.rule, p, with_numbers(self.rule, group))
+            ParamStates(rule_of(self), p, with_numbers(rule_of(self), group))
             for group in groups
             for p in group["params"]
             if p.is_floating_point() and not torch.nn.parameter.is_lazy(p)
         ]
         for problem in _idle_settings(states):
-            warnings.warn(f"{self.rule.name}: {problem}", stacklevel=3)
+            warnings.warn(f"{rule_of(self).name}: {problem}", stacklevel=3)
 
     @torch.no_grad()
     def full_precision(self, p: Tensor) -> Tensor:
         """A copy of the weight in float32 or wider, with its Kahan or master bits."""
-        storage = self.rule.formats.for_parameter(p, self.__group_of(p))
+        storage = rule_of(self).formats.for_parameter(p, self.__group_of(p))
         extra = self.state.get(p, {}).get(storage.extra_key("") or "")
         weights = p.to(torch.promote_types(p.dtype, torch.float32), copy=True)
         if extra is not None:
-            local = self.rule.placement(p).local
+            local = rule_of(self).placement(p).local
             values = storage.decode(local(p), local(extra), compute_dtype(p.dtype))
             local(weights).copy_(values)
         return weights

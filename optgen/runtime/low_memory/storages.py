@@ -107,7 +107,7 @@ class Master(Storage):
         value = value.float()
         pattern = value.view(torch.int32)
         nearest = ((pattern + 0x8000) >> 16 << 16).view(torch.float32)
-        return torch.where(value.isnan(), value, nearest), pattern << 16 >> 16
+        return torch.where(value.isnan(), value, nearest), (pattern << 16 >> 16).short()
 
 
 @dataclass(frozen=True)

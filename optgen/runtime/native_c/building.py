@@ -28,7 +28,10 @@ class BuildError(RuntimeError):
 
 def compiler_command() -> tuple[str, ...]:
     """`$CC`, or the first of cc, gcc and clang; then `$OPTGEN_CFLAGS`."""
-    return _command(*map(os.environ.get, ("CC", "PATH", "OPTGEN_CFLAGS")))
+    try:
+        return _command(*map(os.environ.get, ("CC", "PATH", "OPTGEN_CFLAGS")))
+    except ValueError as error:
+        raise BuildError(f"CC or OPTGEN_CFLAGS cannot be read: {error}") from error
 
 
 @functools.cache

@@ -4,13 +4,13 @@ import inspect
 import sys
 from typing import Any
 
-from ..core.optimizer import CoreOptimizer, Params
+from ..core.optimizer import CoreOptimizer, Params, rule_of
 
 
 class ShardedOptimizer(CoreOptimizer):
     def __init__(self, params: Params, /, **arguments: Any) -> None:
-        if self.rule.totals and arguments.get("process_group") is None:
-            _refuse_hidden_parameters(self.rule.name)
+        if rule_of(self).totals and arguments.get("process_group") is None:
+            _refuse_hidden_parameters(rule_of(self).name)
         super().__init__(params, **arguments)
 
 
