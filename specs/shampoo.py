@@ -1,12 +1,28 @@
-from sympy import Max, sqrt
+from sympy import Max, Min, sqrt
 
-from optgen import State, eigh, eye, first, ndim, numel, optimizer, reshape, shape
+from optgen import (
+    State,
+    amax,
+    eigh,
+    eye,
+    first,
+    machine_eps,
+    ndim,
+    numel,
+    optimizer,
+    reshape,
+    shape,
+)
+
+FLOAT32_EPS = 2.0**-23
 
 
-def inverse_root(statistic, two_sided, floor):
+def inverse_root(statistic, two_sided, floor, resolution):
     """The power -1/4 for one of two sides, or -1/2 for a side on its own."""
     values, vectors = eigh(statistic)
-    root = sqrt(Max(values, floor))
+    # An eigenvalue that rounding has made too small would blow up the step.
+    noise = 4 * resolution * amax(values, dim=-1)
+    root = sqrt(Max(values, floor) + noise)
     return (vectors / (sqrt(root) if two_sided else root)) @ vectors.T
 
 
@@ -61,6 +77,7 @@ def Shampoo(
     left = rows <= max_precondition_dim
     right = ndim(p) > 1 and numel(p) // rows <= max_precondition_dim
     refresh = t % preconditioning_compute_steps == 0
+    resolution = Min(machine_eps(p), FLOAT32_EPS)
     if weight_decay != 0:
         if weight_decouple:
             p = (1 - (1 if fixed_decay else lr) * weight_decay) * p
@@ -77,12 +94,12 @@ def Shampoo(
         if left:
             L = L + G @ G.T
             if refresh or first(L_root):
-                L_root = inverse_root(L, right, matrix_eps)
+                L_root = inverse_root(L, right, matrix_eps, resolution)
             D = L_root @ D
         if right:
             R = R + G.T @ G
             if refresh or first(R_root):
-                R_root = inverse_root(R, left, matrix_eps)
+                R_root = inverse_root(R, left, matrix_eps, resolution)
             D = D @ R_root
         update = reshape(D, shape(p))
     else:

@@ -1,5 +1,7 @@
 """The functions by which the runtime learns about a spec: its states and names."""
 
+from dataclasses import asdict
+
 from optgen.backends.code import (
     function,
     python_literal,
@@ -9,6 +11,7 @@ from optgen.backends.graph import GraphWriter, uses_stack
 from optgen.backends.hoisted import HOST_ARGUMENTS, Hoisted, HostWriter
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm, LoweredMethod, Slot, leaves
+from optgen.ir.fragility import fragility
 from optgen.ir.guards import condition
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
 from optgen.language.declarations import State
@@ -162,7 +165,7 @@ def state_record(algorithm: Algorithm, slot: Slot, start: str | None) -> str:
         shape = "own" if slot.sizes else declared.shape
         fields = {
             "dtype": declared.dtype,
-            "exact": declared.exact or algorithm.param in postorder([slot.init]),
+            **asdict(fragility(algorithm, slot)),
             "optional": "hyper" in leaves(slot.exists),
         }
     parts = [repr(declared.key), *([f"StateShape.{shape.upper()}"] if shape else [])]

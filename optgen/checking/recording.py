@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,14 +11,29 @@ from torch import Tensor
 from optgen.checking.cases import Case, give_gradients
 from optgen.checking.coverage import Event, Watcher
 from optgen.checking.reference import Probe, Reference
+from optgen.ir.algorithm import lower
+from optgen.ir.fragility import fragility
 from optgen.language.printing import REDUCTIONS
-from optgen.language.program import Program
+from optgen.language.program import Program, Stored
+from optgen.runtime.core.terms import StateInfo
 
 Key = tuple[int, str]
 """A parameter's index and a state's key. The parameter itself has the key ""."""
 SHARED = -1
 """The index under which the shared numbers stand."""
 Snapshot = dict[Key, Tensor]
+
+
+def _widening(
+    program: Program, dtype: torch.dtype
+) -> Callable[[Stored, dict[str, Any]], bool]:
+    """The compiler says which states keep float32. Their values are checked as such."""
+    algorithm = lower(program)
+    infos = {
+        slot.stored.key: StateInfo(slot.stored.key, **asdict(fragility(algorithm, slot)))
+        for slot in algorithm.slots
+    }
+    return lambda state, group: not infos[state.key].bears(dtype, group, False)
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -71,6 +86,8 @@ class Recording:
         self.params = [self._rounded(x) for x in case.weights()]
         self.reference = Reference(program, case.grouped(self.params), **case.settings)
         self.reference.nominal_dtype = dtype
+        if dtype.itemsize < 4:
+            self.reference.widens = _widening(program, dtype)
         self.rates = [group.get("lr") for group in self.reference.param_groups]
         self.watcher = Watcher()
         self.calls: list[Call] = []
@@ -94,8 +111,10 @@ class Recording:
         if key[0] == SHARED or key[1] == "step":
             return torch.float64
         reference = self.reference
+        p = self.params[key[0]]
+        groups = (g for g in reference.param_groups if any(p is q for q in g["params"]))
         return reference.stored_dtype(
-            next(s for s in reference.states if s.key == key[1])
+            next(s for s in reference.states if s.key == key[1]), next(groups)
         )
 
     def _record(self) -> None:

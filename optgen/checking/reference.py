@@ -6,7 +6,7 @@ operations and no runtime. It is meant to be obvious, not fast.
 
 import contextlib
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import torch
@@ -75,6 +75,7 @@ class Reference:
     Attributes:
         nominal_dtype: The dtype that the parameters stand for. `machine_eps` reports it,
             and a state's first value is rounded to it.
+        widens: Whether a state cannot bear `nominal_dtype`, under a group's settings.
         allocated: For each parameter, the first values of its states.
     """
 
@@ -96,6 +97,7 @@ class Reference:
             p: {} for group in self.param_groups for p in group["params"]
         }
         self.nominal_dtype: torch.dtype | None = None
+        self.widens: Callable[[Stored, dict[str, Any]], bool] = lambda *_: False
         self.allocated: dict[Tensor, dict[str, Tensor]] = {}
         self.probe = Probe()
         self.terms = Terms.of(program)
@@ -108,12 +110,12 @@ class Reference:
             if s not in self.states
         }
 
-    def stored_dtype(self, state: Stored) -> torch.dtype:
+    def stored_dtype(self, state: Stored, group: dict[str, Any]) -> torch.dtype:
         """The dtype in which an optimizer of `nominal_dtype` keeps `state`."""
         declared, dtype = state.declared, self.nominal_dtype or torch.float64
         if not isinstance(declared, State) or declared.dtype == "float64":
             return torch.float64
-        if declared.dtype or declared.shape == "scalar":
+        if declared.dtype or declared.shape == "scalar" or self.widens(state, group):
             return torch.promote_types(dtype, torch.float32)
         return dtype
 
@@ -263,7 +265,8 @@ class _Run:
         elif kind is not None and len(shape) >= (back := 1 if kind == "row" else 2):
             shape[-back] = 1
         start = self._fitted(self.constant(term(state.init)), shape)
-        return start.to(self.owner.stored_dtype(state)).to(torch.float64, copy=True)
+        dtype = self.owner.stored_dtype(state, self.values)
+        return start.to(dtype).to(torch.float64, copy=True)
 
     def _fitted(self, value: Any, shape: Any) -> Tensor:
         try:

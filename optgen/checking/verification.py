@@ -13,6 +13,7 @@ from optgen.checking.cases import Case, Settings
 from optgen.checking.casts import narrowing, without_casts
 from optgen.checking.hazards import hazards
 from optgen.checking.judging import Finding, Judge
+from optgen.checking.precision import shortfalls
 from optgen.checking.recording import Recording, arithmetic_dtype
 from optgen.checking.report import Report, Row, dtype_name
 from optgen.checking.search import Request, Search
@@ -172,7 +173,10 @@ def verify(
                 checker.cases[0].shapes,
                 search.admission.opening,
             )
-            report.warnings += (f"{program.name}: warning: {each}" for each in found)
+            narrow = shortfalls(cls, search.usual_settings(), search.admission.opening)
+            report.warnings += (
+                f"{program.name}: warning: {each}" for each in (*found, *narrow)
+            )
     if casts := narrowing(program, torch.float64):
         dtypes = " and ".join(sorted(map(dtype_name, casts)))
         report.notes.append(

@@ -9,6 +9,7 @@ from optgen.backends.plain.statements import may_be_view
 from optgen.backends.plain.tidying import MAXIMIZE
 from optgen.backends.plain.traits import Traits, declared, names_read
 from optgen.ir.algorithm import Slot
+from optgen.ir.fragility import fragility
 from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, postorder, tensor_args
 
 _REDUCED_DIM = {"row": -1, "column": -2}
@@ -93,7 +94,12 @@ def dtype_of(traits: Traits, slot: Slot) -> str | None:
         )
     if kind is Kind.SCALAR:
         return "torch.promote_types(param.dtype.to_real(), torch.float32)"
-    return asked and f"torch.promote_types(param.dtype, torch.{asked})"
+    needs = fragility(traits.algorithm, slot)
+    if asked or needs.precise is True:
+        return f"torch.promote_types(param.dtype, torch.{asked or 'float32'})"
+    wide = [f"group[{needs.precise!r}]"] if needs.precise else []
+    wide += ["param.dtype is torch.half"] if "float16" in needs.avoids else []
+    return f"torch.float if {' or '.join(wide)} else param.dtype" if wide else None
 
 
 class Allocation:

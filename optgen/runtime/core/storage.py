@@ -104,7 +104,11 @@ class Formats:
             dtype = torch.promote_types(dtype, widest_dtype(p.device))
         elif info.dtype == "float32" or info.shape is StateShape.SCALAR:
             dtype = torch.promote_types(dtype, torch.float32)
-        return Storage(dtype)
+        return Storage(dtype if self.bears(info, dtype, p, group) else torch.float32)
+
+    def bears(self, info: StateInfo, dtype: torch.dtype, p: Tensor, group: Group) -> bool:
+        compensated = self.for_parameter(p, group).extra_key("") is not None
+        return info.bears(dtype, group, compensated)
 
     def of_tensor(
         self, info: StateInfo, tensor: Tensor, group: Group

@@ -59,10 +59,24 @@ class StateInfo:
     exact: bool = False
     optional: bool = False
     """Whether hyperparameters decide if it exists."""
+    avoids: tuple[str, ...] = ()
+    """The dtypes that it cannot bear: "float16" for its range, "int8" for its steps."""
+    precise: bool | str = False
+    """Whether it bears nothing below float32; or the switch under which that is so."""
+    tracks_weights: bool = False
+    """Whether weights with extra bits follow float32's only if it is in float32."""
 
     @property
     def like_param(self) -> bool:
         return self.shape is StateShape.PARAM
+
+    def bears(self, dtype: torch.dtype, group: Group, compensated: bool) -> bool:
+        """`compensated` says that the parameter's storage keeps extra bits."""
+        if dtype.itemsize >= 4:
+            return True
+        precise = group[self.precise] if isinstance(self.precise, str) else self.precise
+        avoided = str(dtype).removeprefix("torch.") in self.avoids
+        return not (precise or avoided or compensated and self.tracks_weights)
 
 
 class Unsteppable(ValueError, RuntimeError):

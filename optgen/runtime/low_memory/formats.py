@@ -1,5 +1,6 @@
 """Which storage each tensor gets from its group's `rounding` and `state_dtype`."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import get_args
 
@@ -68,12 +69,22 @@ class LowMemoryFormats(Formats):
         if asked is None or usual.is_complex:
             return Storage(usual)
         may_narrow = info.like_param and not info.exact
-        if asked is torch.int8:
-            worth_it = may_narrow and p.numel() >= SMALLEST_QUANTIZED
-            return Quantized() if worth_it else Storage(usual)
         named = isinstance(group["state_dtype"], dict)
-        granted = may_narrow or named or asked.itemsize > usual.itemsize
-        return Storage(asked if granted else usual)
+        if asked is torch.int8:
+            granted = may_narrow and p.numel() >= SMALLEST_QUANTIZED
+        else:
+            granted = may_narrow or named or asked.itemsize > usual.itemsize
+        if granted and not self.bears(info, asked, p, group):
+            if not named:
+                return Storage(usual if asked is torch.int8 else torch.float32)
+            warnings.warn(
+                f"state_dtype puts {info.key!r} in {asked}, which can ruin the run; "
+                "leave it out of the dict, and it keeps a dtype that it can bear",
+                stacklevel=1,
+            )
+        if not granted:
+            return Storage(usual)
+        return Quantized() if asked is torch.int8 else Storage(asked)
 
     def of_tensor(
         self, info: StateInfo, tensor: Tensor, group: Group

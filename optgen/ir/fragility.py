@@ -1,0 +1,213 @@
+"""Finds the states that a narrow format would ruin, from how the equations use them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from optgen.ir.algorithm import Algorithm, Slot
+from optgen.ir.guards import condition
+from optgen.ir.nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    Kind,
+    Node,
+    Type,
+    everything,
+    postorder,
+    tensor_args,
+)
+from optgen.language.declarations import State
+
+_BOUNDED = ("sign", "atan2", "atan", "tanh", "erf", "sin", "cos", "argsort")
+_SINGULAR = ("sqrt", "pow", "log")
+"""These magnify an error near zero, and may give NaN below it."""
+
+
+@dataclass(frozen=True)
+class Fragility:
+    """The fields of the runtime's `StateInfo` that say what a state cannot bear."""
+
+    exact: bool = False
+    avoids: tuple[str, ...] = ()
+    precise: bool | str = False
+    tracks_weights: bool = False
+
+
+def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
+    declared, state = slot.stored.declared, slot.variable
+    if not isinstance(declared, State):
+        return Fragility()
+    exact = declared.exact or algorithm.param in postorder([slot.init])
+    if state.kind < Kind.SHAPED:  # One number is never narrowed.
+        return Fragility(exact)
+    uses = _Uses(algorithm, state)
+    exact = exact or uses.copies_weights()
+    # A small state that declares a dtype is in float32 at least.
+    if state.kind is Kind.SHAPED and declared.dtype:
+        return Fragility(exact)
+    products = uses.products() if state.kind is Kind.PARAM else []
+    precise = any(map(uses.has_other_factor, products)) or uses.cancels()
+    if precise is True:
+        return Fragility(exact, precise=True)
+    avoids = {"float16": uses.needs_range() and not exact, "int8": uses.compounds()}
+    moves = algorithm.results[state] is not state
+    return Fragility(
+        exact,
+        tuple(name for name, found in avoids.items() if found),
+        precise,
+        exact and moves or bool(products),
+    )
+
+
+def _arms(node: Node) -> list[Node]:
+    """`node`, and what it may be by hoisted conditions."""
+    return postorder(
+        [node],
+        lambda n: n.args[1:] if n.op == "where" and n.args[0].kind is Kind.HOST else (),
+    )
+
+
+def _values(node: Node) -> list[Node]:
+    """The operands that a value is made of: no condition, and no divisor."""
+    if node.op == "div":
+        return [node.args[0]]
+    return [arg for arg in tensor_args(node) if arg.type is not Type.BOOL]
+
+
+def _degree(node: Node, known: dict[Node, float]) -> float:
+    """The power of the gradient's size with which `node` shrinks, but for any epsilon."""
+    found = [known.get(arg, 0.0) for arg in node.args]
+    if _clips(node) or node.op in _BOUNDED or node.type is Type.BOOL:
+        return 0.0
+    if node.op in ("mul", "matmul"):
+        return sum(found)
+    if node.op == "div":
+        return found[0] - found[1]
+    if node.op == "pow" and node.args[1].op == "const":
+        return found[0] * float(node.args[1].attr)
+    if node.op in ("square", "sqrt", "pow"):
+        return found[0] * (2 if node.op == "square" else 0.5)
+    return max((known.get(arg, 0.0) for arg in _values(node)), default=0.0)
+
+
+def _degrees(algorithm: Algorithm, nodes: list[Node]) -> dict[Node, float]:
+    known = dict.fromkeys(nodes, 0.0) | {algorithm.grad: 1.0}
+    states = [state for state in algorithm.results if state is not algorithm.param]
+    for _ in range(len(states) + 1):
+        known |= {state: known[algorithm.results[state]] for state in states}
+        for node in nodes:
+            if node.op != "var":
+                known[node] = _degree(node, known)
+    return known
+
+
+class _Uses:
+    """What a step does with one state, short of what it puts into the other states."""
+
+    def __init__(self, algorithm: Algorithm, state: Node) -> None:
+        self.algorithm, self.state = algorithm, state
+        self.result = algorithm.results[state]
+        self.nodes = postorder(algorithm.results.values(), tensor_args)
+        self.others = set(algorithm.results) - {state, algorithm.param}
+        self._ends = {
+            arm for other in self.others for arm in _arms(algorithm.results[other])
+        } - set(_arms(self.result))
+        self.reached = self._reached(lambda n: () if _clips(n) else n.args)
+
+    def _reached(self, operands: Callable[[Node], Iterable[Node]]) -> set[Node]:
+        found = {self.state}
+        for node in self.nodes:
+            if node not in self._ends and not found.isdisjoint(operands(node)):
+                found.add(node)
+        return found
+
+    def needs_range(self) -> bool:
+        """Whether it holds squares, divides, or shrinks with the gradient and is then
+        scaled back up. float16 underflows on all three, and overflows on the first."""
+        degrees = _degrees(self.algorithm, self.nodes)
+        degree = degrees.get(self.state, degrees[self.result])
+        divides = any(n.op == "div" and n.args[1] in self.reached for n in self.nodes)
+        lowest = min(degrees.get(node, degree) for node in self.reached)
+        return degree > 1 or divides or degree > max(lowest, 0)
+
+    def cancels(self) -> bool | str:
+        """Whether its difference from another state is rooted or divided by. If only
+        under one switch, that switch's name."""
+        risky = [n.args[0] for n in self.nodes if n.op in _SINGULAR]
+        risky += [n.args[1] for n in self.nodes if n.op == "div"]
+        # A square is as accurate as its difference, and other states speak for themselves.
+        stored = self._ends | set(_arms(self.result))
+        under = postorder(
+            risky, lambda n: () if n.op == "square" or n in stored else _values(n)
+        )
+        guards, guard = self.algorithm.guards, FALSE
+        roots = [(result, TRUE) for result in self.algorithm.results.values()]
+        need = guards.needs(roots)
+        for node in under:
+            negated = node.op == "add" and any(a.op == "neg" for a in node.args)
+            if (node.op == "sub" or negated) and node not in stored:
+                for mine, other in (node.args, node.args[::-1]):
+                    if mine in self.reached and self._reads_others(other):
+                        guard = guards.either(guard, need[node])
+        test = condition(guard)
+        if test.op == "truth" and test.args[0].op == "hyper":
+            return str(test.args[0].attr[0])
+        return guard is not FALSE
+
+    def _reads_others(self, node: Node) -> bool:
+        return not self.others.isdisjoint(postorder([node], tensor_args))
+
+    def products(self) -> list[Node]:
+        """The matrix products that it enters. They can scale its smallest directions,
+        which hold nothing but its rounding errors, up to the size of the largest."""
+        reached = self._reached(_values)
+        return [
+            node
+            for node in self.nodes
+            if node in reached and _multiplies_matrices(node)
+        ]
+
+    def has_other_factor(self, product: Node) -> bool:
+        """Whether the factor comes from another state, so that nothing bounds the step."""
+        return any(
+            arg not in self.reached and self._reads_others(arg) for arg in product.args
+        )
+
+    def compounds(self) -> bool:
+        """Whether each step multiplies it by a tensor, so that its errors never fade."""
+        return self.state.kind is Kind.PARAM and any(
+            node.op == "mul"
+            and self.state in node.args
+            and all(arg.kind is Kind.PARAM for arg in node.args)
+            for node in postorder([self.result], _values)
+        )
+
+    def copies_weights(self) -> bool:
+        """Whether it is set to the weights, or moved towards them."""
+        nodes = postorder([self.result], tensor_args)
+        copies = {self.algorithm.param}
+        for node in nodes:
+            count = sum(arg in copies for arg in node.args)
+            decays = node.op in ("mul", "div") and any(map(_is_near_one, node.args))
+            # The difference of two copies is a step.
+            shifts = node.op == "sub" and count == 1
+            if shifts or count and (decays or node.op in ("add", "where")):
+                copies.add(node)
+        return self.result in copies or any(
+            node.op == "sub" and node in copies and self.state in node.args
+            for node in nodes
+        )
+
+
+def _clips(node: Node) -> bool:
+    """A factor that is clipped at 1 is just 1 for small gradients."""
+    return node.op in ("maximum", "minimum") and ONE in node.args
+
+
+def _is_near_one(node: Node) -> bool:
+    return node.op in ("add", "sub") and node.args[0] is ONE
+
+
+def _multiplies_matrices(node: Node) -> bool:
+    inside = everything(node.attr.results) if node.op == "loop" else [node]
+    return any(n.op in ("matmul", "svd", "qr", "eigh") for n in inside)
