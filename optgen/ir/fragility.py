@@ -31,6 +31,7 @@ class Fragility:
     avoids: tuple[str, ...] = ()
     precise: bool | str = False
     tracks_weights: bool = False
+    faint: bool = False
 
 
 def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
@@ -49,13 +50,15 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
     precise = any(map(uses.has_other_factor, products)) or uses.cancels()
     if precise is True:
         return Fragility(exact, precise=True)
-    avoids = {"float16": uses.needs_range() and not exact, "int8": uses.compounds()}
+    underflows = not exact and uses.needs_range(bounded=False)
+    avoids = {"float16": underflows, "int8": uses.compounds()}
     moves = algorithm.results[state] is not state
     return Fragility(
         exact,
         tuple(name for name, found in avoids.items() if found),
         precise,
         exact and moves or bool(products),
+        not (exact or underflows) and uses.needs_range(bounded=True),
     )
 
 
@@ -77,7 +80,7 @@ def _values(node: Node) -> list[Node]:
 def _degree(node: Node, known: dict[Node, float]) -> float:
     """The power of the gradient's size with which `node` shrinks, but for any epsilon."""
     found = [known.get(arg, 0.0) for arg in node.args]
-    if _clips(node) or node.op in _BOUNDED or node.type is Type.BOOL:
+    if _clips(node) or _is_bounded(node):
         return 0.0
     if node.op in ("mul", "matmul"):
         return sum(found)
@@ -121,13 +124,17 @@ class _Uses:
                 found.add(node)
         return found
 
-    def needs_range(self) -> bool:
+    def needs_range(self, bounded: bool) -> bool:
         """Whether it holds squares, divides, or shrinks with the gradient and is then
-        scaled back up. float16 underflows on all three, and overflows on the first."""
+        scaled back up. float16 underflows on all three, and overflows on the first.
+        Without `bounded`, uses such as its sign do not count: they make no step large."""
         degrees = _degrees(self.algorithm, self.nodes)
         degree = degrees.get(self.state, degrees[self.result])
         divides = any(n.op == "div" and n.args[1] in self.reached for n in self.nodes)
-        lowest = min(degrees.get(node, degree) for node in self.reached)
+        uses = self._reached(
+            lambda n: () if _clips(n) or _is_bounded(n) and not bounded else n.args
+        )
+        lowest = min(degrees.get(node, degree) for node in uses)
         return degree > 1 or divides or degree > max(lowest, 0)
 
     def cancels(self) -> bool | str:
@@ -202,6 +209,10 @@ class _Uses:
 def _clips(node: Node) -> bool:
     """A factor that is clipped at 1 is just 1 for small gradients."""
     return node.op in ("maximum", "minimum") and ONE in node.args
+
+
+def _is_bounded(node: Node) -> bool:
+    return node.op in _BOUNDED or node.type is Type.BOOL
 
 
 def _is_near_one(node: Node) -> bool:

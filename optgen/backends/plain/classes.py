@@ -9,7 +9,7 @@ from optgen.backends.plain.checks import agreement, check_lines
 from optgen.backends.plain.documenting import class_docstring
 from optgen.backends.plain.functions import method_source
 from optgen.backends.plain.numbers import Numbers
-from optgen.backends.plain.states import Allocation, dtype_of
+from optgen.backends.plain.states import NOT_HALF, Allocation, dtype_of
 from optgen.backends.plain.traits import KEYWORDS, Traits
 from optgen.backends.templates import render
 from optgen.ir.nodes import TRUE
@@ -85,8 +85,18 @@ def _defaults(traits: Traits, hides: bool, shared: dict[str, str]) -> list[str]:
     if own and not more and len(_display(own)) <= _WIDEST_DISPLAY:
         whole = f"defaults | {_display(maximize)}"
         return [f"defaults = {_display(own)}", f"super().__init__(params, {whole})"]
-    whole = start + _display(own | maximize | more)
-    return [f"defaults = {whole}", "super().__init__(params, defaults)"]
+    # Several entries to a line, where black would give each its own.
+    rows: list[dict[str, str]] = [{}]
+    for key, code in (own | maximize | more).items():
+        room = 53 if len(rows) == 1 else 68
+        if rows[-1] and len(_display(rows[-1] | {key: code})) > room:
+            rows.append({})
+        rows[-1][key] = code
+    return [
+        f"defaults: dict[str, Any] = {start}{_display(rows[0])}",
+        *(f"defaults |= {_display(row)}" for row in rows[1:]),
+        "super().__init__(params, defaults)",
+    ]
 
 
 def _checks(traits: Traits, when: str) -> list[str]:
@@ -140,6 +150,7 @@ def class_source(traits: Traits, class_name: str) -> str:
         needed_keys=needed,
         other_keys=[key for key in ("step", *dtypes) if key not in needed],
         own_dtypes={key: dtype for key, dtype in dtypes.items() if dtype},
+        only_half=set(dtypes.values()) == {NOT_HALF},
         number_keys=[slot.stored.key for slot in traits.number_states],
         shared_keys=[slot.stored.key for slot in algorithm.slots if slot.shared],
         batch_key=_batch_key(traits),

@@ -13,6 +13,7 @@ from optgen.ir.fragility import fragility
 from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, postorder, tensor_args
 
 _REDUCED_DIM = {"row": -1, "column": -2}
+NOT_HALF = "torch.float if param.dtype is torch.half else param.dtype"
 _FIRST_STEP = {
     "int": "0",
     "tensor": 'torch.zeros((), dtype=torch.float32, device="cpu")',
@@ -126,7 +127,7 @@ class Allocation:
         if len(self._dtypes) == 1:
             place = preamble if "state_dtype" in names_read(sometimes) else always
             place.insert(0, f"state_dtype = {next(iter(self._dtypes))}")
-        self.has_locals |= bool(preamble or self._dtypes)
+        self.has_locals |= bool(preamble) or not self._dtypes <= {NOT_HALF}
         self.lines = ["new: tuple[str, ...] = ()"] if traits.firsts else []
         self.lines += preamble
         self.lines += ["if not state:", *indented(always)] if always else []

@@ -65,6 +65,8 @@ class StateInfo:
     """Whether it bears nothing below float32; or the switch under which that is so."""
     tracks_weights: bool = False
     """Whether weights with extra bits follow float32's only if it is in float32."""
+    faint: bool = False
+    """Whether such weights need more range of it than float16 has."""
 
     @property
     def like_param(self) -> bool:
@@ -76,7 +78,8 @@ class StateInfo:
             return True
         precise = group[self.precise] if isinstance(self.precise, str) else self.precise
         avoided = str(dtype).removeprefix("torch.") in self.avoids
-        return not (precise or avoided or compensated and self.tracks_weights)
+        strays = self.tracks_weights or self.faint and dtype is torch.float16
+        return not (precise or avoided or compensated and strays)
 
 
 class Unsteppable(ValueError, RuntimeError):
