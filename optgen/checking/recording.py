@@ -30,7 +30,9 @@ def _widening(
     """The compiler says which states keep float32. Their values are checked as such."""
     algorithm = lower(program)
     infos = {
-        slot.stored.key: StateInfo(slot.stored.key, **asdict(fragility(algorithm, slot)))
+        slot.stored.key: StateInfo(
+            slot.stored.key, **asdict(fragility(algorithm, slot))
+        )
         for slot in algorithm.slots
     }
     return lambda state, group: not infos[state.key].bears(dtype, group, False)

@@ -127,7 +127,8 @@ class _Uses:
     def needs_range(self, bounded: bool) -> bool:
         """Whether it holds squares, divides, or shrinks with the gradient and is then
         scaled back up. float16 underflows on all three, and overflows on the first.
-        Without `bounded`, uses such as its sign do not count: they make no step large."""
+        Without `bounded`, uses such as its sign do not count: they make no step large.
+        """
         degrees = _degrees(self.algorithm, self.nodes)
         degree = degrees.get(self.state, degrees[self.result])
         divides = any(n.op == "div" and n.args[1] in self.reached for n in self.nodes)

@@ -55,10 +55,20 @@ NEEDS = [
     ("Rprop", {}, Format(BF16, "kahan", INT8), "step_size", INT8),
     ("SGDScheduleFree", {}, Format(BF16, "kahan"), "z", BF16),
     pytest.param(
-        "Muon", {}, Format(BF16, "kahan"), "momentum_buffer", BF16, marks=pytest.mark.wide
+        "Muon",
+        {},
+        Format(BF16, "kahan"),
+        "momentum_buffer",
+        BF16,
+        marks=pytest.mark.wide,
     ),
     pytest.param(
-        "SOAP", {}, Format(F32, "nearest", INT8), "exp_avg", INT8, marks=pytest.mark.wide
+        "SOAP",
+        {},
+        Format(F32, "nearest", INT8),
+        "exp_avg",
+        INT8,
+        marks=pytest.mark.wide,
     ),
 ]
 """A state of each kind that is widened, and the dtype that it would have had."""
@@ -176,7 +186,9 @@ def test_a_dict_is_obeyed_with_a_warning():
 def test_a_narrow_checkpoint_is_widened_and_stays_so(name, settings, dtype, key, plain):
     cls = build_plain_class(SPECS[name]) if plain else optimizer_class(name)
     (p,) = random_tensors([(8,)], dtype=dtype)
-    old, new, resumed = (c([p], **settings) for c in (getattr(torch.optim, name), cls, cls))
+    old, new, resumed = (
+        c([p], **settings) for c in (getattr(torch.optim, name), cls, cls)
+    )
     take_steps(old, range(1))
     new.load_state_dict(copy.deepcopy(old.state_dict()))
     assert (old.state[p][key].dtype, new.state[p][key].dtype) == (dtype, F32)

@@ -124,10 +124,10 @@ class Allocation:
                 sometimes.append(f"if {wanted} and state.get({key!r}) is None:")
                 sometimes += indented([*self._first_value(slot), *noted])
         preamble = self.numbers.lines()
+        self.has_locals |= bool(preamble) or not self._dtypes <= {NOT_HALF}
         if len(self._dtypes) == 1:
             place = preamble if "state_dtype" in names_read(sometimes) else always
             place.insert(0, f"state_dtype = {next(iter(self._dtypes))}")
-        self.has_locals |= bool(preamble) or not self._dtypes <= {NOT_HALF}
         self.lines = ["new: tuple[str, ...] = ()"] if traits.firsts else []
         self.lines += preamble
         self.lines += ["if not state:", *indented(always)] if always else []

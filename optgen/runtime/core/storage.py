@@ -106,7 +106,9 @@ class Formats:
             dtype = torch.promote_types(dtype, torch.float32)
         return Storage(dtype if self.bears(info, dtype, p, group) else torch.float32)
 
-    def bears(self, info: StateInfo, dtype: torch.dtype, p: Tensor, group: Group) -> bool:
+    def bears(
+        self, info: StateInfo, dtype: torch.dtype, p: Tensor, group: Group
+    ) -> bool:
         compensated = self.for_parameter(p, group).extra_key("") is not None
         return info.bears(dtype, group, compensated)
 
