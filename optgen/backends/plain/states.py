@@ -9,9 +9,11 @@ from optgen.backends.plain.statements import may_be_view
 from optgen.backends.plain.tidying import MAXIMIZE
 from optgen.backends.plain.traits import Traits, declared, names_read
 from optgen.ir.algorithm import Slot
+from optgen.ir.fragility import fragility
 from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, postorder, tensor_args
 
 _REDUCED_DIM = {"row": -1, "column": -2}
+NOT_HALF = "torch.float if param.dtype is torch.half else param.dtype"
 _FIRST_STEP = {
     "int": "0",
     "tensor": 'torch.zeros((), dtype=torch.float32, device="cpu")',
@@ -93,7 +95,12 @@ def dtype_of(traits: Traits, slot: Slot) -> str | None:
         )
     if kind is Kind.SCALAR:
         return "torch.promote_types(param.dtype.to_real(), torch.float32)"
-    return asked and f"torch.promote_types(param.dtype, torch.{asked})"
+    needs = fragility(traits.algorithm, slot)
+    if asked or needs.precise is True:
+        return f"torch.promote_types(param.dtype, torch.{asked or 'float32'})"
+    wide = [f"group[{needs.precise!r}]"] if needs.precise else []
+    wide += ["param.dtype is torch.half"] if "float16" in needs.avoids else []
+    return f"torch.float if {' or '.join(wide)} else param.dtype" if wide else None
 
 
 class Allocation:
@@ -117,10 +124,10 @@ class Allocation:
                 sometimes.append(f"if {wanted} and state.get({key!r}) is None:")
                 sometimes += indented([*self._first_value(slot), *noted])
         preamble = self.numbers.lines()
+        self.has_locals |= bool(preamble) or not self._dtypes <= {NOT_HALF}
         if len(self._dtypes) == 1:
             place = preamble if "state_dtype" in names_read(sometimes) else always
             place.insert(0, f"state_dtype = {next(iter(self._dtypes))}")
-        self.has_locals |= bool(preamble or self._dtypes)
         self.lines = ["new: tuple[str, ...] = ()"] if traits.firsts else []
         self.lines += preamble
         self.lines += ["if not state:", *indented(always)] if always else []
