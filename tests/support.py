@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from optgen.checking.configurations import accepted_shapes, required_settings
+from optgen.checking.admission import accepted_shapes
 from optgen.compiler import IMPLEMENTATIONS, analyse, module_source
 from optgen.output.loaded import run_source
 from optgen.targets import catalogue
+from tests.configurations import required_settings
 
 __all__ = ["IMPLEMENTATIONS"]
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from optgen.checking.agreement import DTYPES, disagreement
-from optgen.checking.configurations import configurations
+from optgen.checking.agreement import DTYPES
 from optgen.compiler import module_source
 from optgen.output.loaded import run_source
+from tests.agreement import disagreement
+from tests.configurations import configurations
 from tests.support import (
     DEVICES,
     IMPLEMENTATIONS,

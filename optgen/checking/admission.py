@@ -1,7 +1,8 @@
-"""Asks the reference interpreter which settings and shapes a spec's asserts allow."""
+"""Which settings and shapes a spec's asserts allow."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -33,8 +34,20 @@ def shapes_around(size: int, has_matrices: bool) -> Iterator[Shape]:
             yield shape
 
 
+def accepted_shapes(
+    cls: type, settings: Settings, shapes: Sequence[Shape] = SHAPES
+) -> list[Shape]:
+    """Those of `shapes` that a built class's constructor takes, with these settings."""
+    accepted = []
+    for shape in shapes:
+        with suppress(ValueError, TypeError):
+            cls([torch.zeros(shape)], **settings)
+            accepted.append(shape)
+    return accepted
+
+
 class Admission:
-    """`own_shapes` are the user's. If there are any, no others are tried.
+    """Asks the reference. If the user gives `own_shapes`, no others are tried.
 
     Attributes:
         opening: The methods to call before the first step.

@@ -4,30 +4,17 @@ Before each call, a generated optimizer gets the reference's values, rounded as 
 them, so an error is that of one step. A foreign one gets only the parameters.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optgen.checking.cases import (
-    SHAPES,
-    STEPS,
-    Case,
-    Data,
-    Settings,
-    Shape,
-    give_gradients,
-)
-from optgen.checking.configurations import accepted_shapes
+from optgen.checking.cases import give_gradients
 from optgen.checking.judging import Finding, Judge, Outcome
 from optgen.checking.recording import SHARED, Call, Key, Recording
 from optgen.checking.signs import Factors, singular_vectors
-from optgen.language.declarations import Definition
-from optgen.language.program import Program
-from optgen.language.reader import read_spec
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 Make = Callable[[list[Any]], Any]
@@ -180,34 +167,3 @@ def hold(
             )
         except Failure as failure:
             finding.fail(f"{failure}, with {judge.recording.case.description}")
-
-
-def disagreement(
-    spec: Definition | Program,
-    cls: type,
-    settings: Settings,
-    variants: Mapping[str, Settings],
-    dtype: torch.dtype = torch.float64,
-    device: str = "cpu",
-    shapes: Sequence[Shape] = SHAPES,
-    steps: int = STEPS,
-) -> dict[str, Finding]:
-    """One case, for each variant, which adds constructor keywords to `settings`."""
-    program = read_spec(spec)
-    opening = [method.name for method in program.methods if method.name == "train"]
-    case = Case(
-        settings,
-        accepted_shapes(cls, settings, shapes),
-        [*opening, *range(1, steps + 1)],
-        Data(sparse=program.conventions.sparse == "only"),
-    )
-    judge = Judge(Recording(program, case, dtype))
-    findings = {name: Finding() for name in variants}
-    for name, keywords in variants.items():
-        hold(
-            judge,
-            functools.partial(cls, **settings, **keywords),
-            findings[name],
-            device,
-        )
-    return findings

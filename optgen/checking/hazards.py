@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from optgen.checking.admission import accepted_shapes
 from optgen.checking.cases import SHAPES, Settings, Shape, described
-from optgen.checking.configurations import accepted_shapes
 from optgen.optim._runtime.core.terms import Unsteppable
 
 _CASES = {

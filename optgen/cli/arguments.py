@@ -1,8 +1,11 @@
 """Arguments that several subcommands share."""
 
 import argparse
+from collections.abc import Callable, Collection
 
 from optgen.compiler import IMPLEMENTATIONS
+from optgen.language.declarations import Definition
+from optgen.targets import resolve
 
 
 def add_targets(parser: argparse.ArgumentParser) -> None:
@@ -14,19 +17,28 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _implementations(text: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in text.split(","))
-    if unknown := [name for name in names if name not in IMPLEMENTATIONS]:
-        raise argparse.ArgumentTypeError(
-            f"{unknown[0]!r} is not one of {', '.join(IMPLEMENTATIONS)}"
-        )
-    return names
+def target_specs(options: argparse.Namespace) -> list[Definition]:
+    return [spec for file in resolve(options.targets) for spec in file.specs]
+
+
+def some_of(known: Collection[str]) -> Callable[[str], tuple[str, ...]]:
+    """The type of an argument that lists names, with commas between them."""
+
+    def parse(text: str) -> tuple[str, ...]:
+        names = tuple(name.strip() for name in text.split(","))
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(
+                f"{unknown[0]!r} is not one of {', '.join(known)}"
+            )
+        return names
+
+    return parse
 
 
 def add_only(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
-        type=_implementations,
+        type=some_of(IMPLEMENTATIONS),
         default=IMPLEMENTATIONS,
         metavar="NAMES",
         help=f"some of {','.join(IMPLEMENTATIONS)}; leaves the others out",

@@ -2,9 +2,8 @@
 
 import argparse
 
-from optgen.cli.arguments import add_targets
+from optgen.cli.arguments import add_targets, target_specs
 from optgen.compiler import analyse
-from optgen.targets import resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +17,7 @@ def run(options: argparse.Namespace) -> int:
     # It loads torch, which the other commands start faster without.
     from optgen.explaining.text import as_latex, as_markdown, as_text
 
-    algorithms = [
-        analyse(spec) for file in resolve(options.targets) for spec in file.specs
-    ]
+    algorithms = [analyse(spec) for spec in target_specs(options)]
     form = as_latex if options.latex else as_markdown if options.markdown else as_text
     print(form(algorithms))
     return 0

@@ -7,12 +7,11 @@ import itertools
 import re
 from typing import Any
 
-from optgen.cli.arguments import add_only, add_targets
+from optgen.cli.arguments import add_only, add_targets, target_specs
 from optgen.compiler import IMPLEMENTATIONS, analyse
 from optgen.errors import OptgenError, suggestion
 from optgen.ir.algorithm import Algorithm
 from optgen.language.program import Program
-from optgen.targets import resolve
 
 _WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 
@@ -160,9 +159,7 @@ def _check(options: argparse.Namespace) -> int:
     from optgen.checking.search import Request
     from optgen.checking.verification import verify
 
-    algorithms = [
-        analyse(spec) for file in resolve(options.targets) for spec in file.specs
-    ]
+    algorithms = [analyse(spec) for spec in target_specs(options)]
     if options.plain and set(options.only) == {"native"}:
         raise OptgenError("plain code has no native implementation")
     dotted = options.against

@@ -6,10 +6,10 @@ from inspect import signature
 import pytest
 import torch
 
-from optgen.checking.configurations import configurations
 from optgen.checking.hazards import hazards
 from tests.catalogue.cases import MODERN, SWITCHES
 from tests.catalogue.peers import advance, assert_same_path, load, peer_class, start
+from tests.configurations import configurations
 from tests.support import (
     SPECS,
     WIDE,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from optgen.checking.agreement import disagreement
+from tests.agreement import disagreement
 from tests.catalogue.cases import DECAY, MATRIX_METHODS
 from tests.catalogue.peers import (
     advance,

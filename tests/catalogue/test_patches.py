@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import optgen.specs.patches
-from optgen.checking.agreement import disagreement
 from optgen.checking.hazards import hazards
 from optgen.errors import SpecError
 from optgen.language.declarations import Patch
 from optgen.language.reader import read_spec
+from tests.agreement import disagreement
 from tests.catalogue.peers import (
     advance,
     assert_same_path,

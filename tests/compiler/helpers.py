@@ -5,11 +5,11 @@ import textwrap
 
 import torch
 
-from optgen.checking.agreement import disagreement
-from optgen.checking.configurations import configurations
 from optgen.cli import main
 from optgen.compiler import IMPLEMENTATIONS, analyse
 from optgen.targets import resolve
+from tests.agreement import disagreement
+from tests.configurations import configurations
 
 IMPORTS = (
     "from sympy import Abs, Max, Min, atan2, cos, exp, log, sign, sqrt, tanh\n"

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from optgen.checking.configurations import accepted_shapes, configurations
+from optgen.checking.admission import accepted_shapes
+from tests.configurations import configurations
 from tests.support import (
     IMPLEMENTATIONS,
     SPECS,

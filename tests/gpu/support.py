@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from optgen import amax, amin, mean, optimizer
-from optgen.checking.configurations import configurations
+from tests.configurations import configurations
 from tests.support import SPECS, algorithm, optimizer_class, params_of
 
 BETAS_DECIDE_A_STATE = ("Prodigy",)

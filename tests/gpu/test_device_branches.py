@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from optgen.checking.agreement import disagreement
 from optgen.optim._runtime.fused import implementation as fused
 from optgen.optim._runtime.stages import torch_kernels
+from tests.agreement import disagreement
 from tests.gpu.support import busy_settings, sampled
 from tests.support import SPECS, algorithm, optimizer_class
 

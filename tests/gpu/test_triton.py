@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from optgen.backends.triton import shared_triton
-from optgen.checking.agreement import DTYPES, disagreement
-from optgen.checking.configurations import configurations
+from optgen.checking.agreement import DTYPES
 from optgen.optim._runtime.native_triton import kernels as triton_kernels
 from optgen.optim._runtime.native_triton.programs import TRITON_TILE
+from tests.agreement import disagreement
+from tests.configurations import configurations
 from tests.gpu.support import Extremes, assert_same, busy_settings, sampled, tensors_of
 from tests.support import (
     SPECS,

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optgen.checking.configurations import accepted_shapes
+from optgen.checking.admission import accepted_shapes
 from tests import support
 from tests.integration.own_specs import OWN
 from tests.integration.pair import RANKS

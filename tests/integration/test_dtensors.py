@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from optgen.checking.configurations import configurations
 from optgen.optim._runtime.sharded import gathering
+from tests.configurations import configurations
 from tests.integration.support import (
     LAYOUTS,
     SAMPLE,

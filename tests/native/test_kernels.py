@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from optgen import optimizer
-from optgen.checking.agreement import disagreement
 from optgen.optim._runtime.native_c import kernels as c_kernels
 from optgen.optim._runtime.native_c.threads import ThreadPool
+from tests.agreement import disagreement
 from tests.support import (
     SPECS,
     WIDE,

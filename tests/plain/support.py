@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from optgen.checking.agreement import disagreement
-from optgen.checking.configurations import accepted_shapes
+from optgen.checking.admission import accepted_shapes
 from optgen.compiler import PLAIN_IMPLEMENTATIONS, build_plain_class
+from tests.agreement import disagreement
 from tests.support import SPECS, params_of, random_tensors
 
 VARIANTS = {name: {"implementation": name} for name in PLAIN_IMPLEMENTATIONS}

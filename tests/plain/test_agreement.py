@@ -6,7 +6,6 @@ import textwrap
 import pytest
 import torch
 
-from optgen.checking.configurations import configurations
 from optgen.compiler import analyse, build_plain_class, plain_source
 from optgen.errors import SpecError
 from optgen.output.loaded import run_source
@@ -14,6 +13,7 @@ from optgen.specs import patches
 from tests.compiler.helpers import load
 from tests.compiler.random_specs import random_spec
 from tests.compiler.test_meaning import CASES, PRELUDE
+from tests.configurations import configurations
 from tests.plain.own_specs import OWN_SPECS
 from tests.plain.support import (
     SHAPES,

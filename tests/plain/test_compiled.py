@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from optgen.checking.configurations import configurations
 from optgen.compiler import build_plain_class, plain_source
 from optgen.output.loaded import run_source
 from tests.compiler.helpers import load
+from tests.configurations import configurations
 from tests.plain.own_specs import OLD_VALUES
 from tests.plain.support import disagreements, plain_class, run, started
 from tests.support import SPECS, algorithm, params_of

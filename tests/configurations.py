@@ -1,32 +1,14 @@
-"""Settings and shapes that an optimizer class takes, for sweeps and benchmarks."""
+"""Settings that an optimizer class takes, for sweeps."""
 
-from collections.abc import Sequence
-
-import torch
-
-from optgen.checking.cases import SHAPES, Settings, Shape
+from optgen.checking.admission import accepted_shapes
+from optgen.checking.cases import SHAPES, Settings
 from optgen.checking.settings import Space
 from optgen.ir.algorithm import Algorithm
 
 
-def _takes(cls: type, settings: Settings, shape: Shape) -> bool:
-    try:
-        cls([torch.zeros(shape)], **settings)
-    except (ValueError, TypeError):
-        return False
-    return True
-
-
-def accepted_shapes(
-    cls: type, settings: Settings, shapes: Sequence[Shape] = SHAPES
-) -> list[Shape]:
-    """Those of `shapes` that the spec's asserts allow, with these settings."""
-    return [shape for shape in shapes if _takes(cls, settings, shape)]
-
-
 def _space(algorithm: Algorithm, cls: type) -> Space:
     def allowed(settings: Settings) -> bool:
-        return any(_takes(cls, settings, shape) for shape in SHAPES)
+        return any(accepted_shapes(cls, settings, [shape]) for shape in SHAPES)
 
     return Space(algorithm.program, allowed, {})
 
