@@ -81,18 +81,18 @@ class Admission:
     def _candidates(self, settings: Settings) -> Iterator[Shape]:
         """The usual shapes, then ones made of the numbers that an assert may ask for."""
         yield from self.own_shapes or SHAPES
-        numbers = [
-            *self.roles.constants,
-            *(x for x in settings.values() if type(x) is int),
-        ]
+        if self.own_shapes:
+            return
+        whole = (x for x in settings.values() if type(x) is int)
+        numbers = (*self.roles.constants, *whole)
         sizes = sorted({int(x) for x in numbers if 1 < x < _MOST_ELEMENTS})
-        for size in sizes if not self.own_shapes else ():
+        for size in sizes:
             if size <= 128:
                 yield from ((size, size), (2 * size, size), (size, 2 * size))
             for each in (size, size + 1, 2 * size):
                 yield from shapes_around(each, self.roles.has_matrices)
-        for size in (math.lcm(*sizes),) if sizes and not self.own_shapes else ():
-            yield from shapes_around(size, self.roles.has_matrices)
+        if sizes:
+            yield from shapes_around(math.lcm(*sizes), self.roles.has_matrices)
 
     def allows(self, settings: Settings) -> bool:
         """Whether there is a shape on which these settings may step."""

@@ -58,19 +58,14 @@ class _Stepper:
         index, name = key
         if index == SHARED:
             return self.groups[-1].get(name) if self.groups else None
-        states = getattr(self.optimizer, "state", {})
-        return (
-            states.get(self.params[index], {}).get(name) if name else self.params[index]
-        )
+        p, states = self.params[index], getattr(self.optimizer, "state", {})
+        return states.get(p, {}).get(name) if name else p
 
     @torch.no_grad()
     def _prepare(self, call: Call) -> None:
         for key, value in call.before.items():
-            if (
-                key[1]
-                and not self.recording.lockstep
-                or (held := self._held(key)) is None
-            ):
+            held = self._held(key) if self.recording.lockstep or not key[1] else None
+            if held is None:
                 continue
             if key[1] == "step":
                 self.optimizer.state[self.params[key[0]]]["step"] += call.jump
@@ -78,15 +73,12 @@ class _Stepper:
                 held.copy_(value.reshape(held.shape))
             else:
                 for group in self.groups:
-                    group[key[1]] = (
-                        type(held)(value) if type(held) is bool else float(value)
-                    )
+                    group[key[1]] = bool(value) if type(held) is bool else float(value)
 
     def run(self, call: Call) -> Outcome:
         case = self.recording.case
-        if (
-            call is not self.recording.calls[0]
-        ):  # First values are the optimizer's to get right.
+        # First values are the optimizer's to get right.
+        if call is not self.recording.calls[0]:
             self._prepare(call)
         case.schedule(self.groups, self.rates, call.index)
         if not call.method:

@@ -96,17 +96,13 @@ class Auditor:
         dtype, mode = recording.dtype, CastsOff(recording.dtype)
         if dtype is not torch.float64 and not self._narrower(dtype):
             return []
-        if hasattr(
-            self.foreign.cls, "rule"
-        ):  # Its kernels cast where no mode can see it.
+        if hasattr(self.foreign.cls, "rule"):
+            # Its kernels cast where no mode can see it.
             more["implementation"] = "single"
+        make = self.foreign.maker(recording.case, **more)
         try:
             with torch.compiler.set_stance("force_eager"):
-                found = list(
-                    outcomes(
-                        recording, self.foreign.maker(recording.case, **more), mode=mode
-                    )
-                )
+                found = list(outcomes(recording, make, mode=mode))
         except Failure:
             found = []
         self._asked |= mode.asked

@@ -1,7 +1,6 @@
 """Turns casts off. Through a 16-bit cast, rounding hides an error of a few percent."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor
 
 from optgen.checking.torch_private import TorchDispatchMode, tree_leaves
-from optgen.language.expressions import literal, python_value, split
+from optgen.language.expressions import literal, python_value
 from optgen.language.program import (
     Program,
-    Statement,
     expression_of,
     rewritten,
     walk,
@@ -20,16 +18,17 @@ from optgen.language.program import (
 )
 
 
-def _casts(statement: Statement) -> Iterator[sympy.Expr]:
-    for expr in sympy.preorder_traversal(expression_of(statement)):
-        if getattr(expr.func, "__name__", "") == "cast":
-            yield split(expr)[1][1]
+def _cast_dtype(expr: sympy.Expr) -> torch.dtype | None:
+    """What `expr` casts to, if it is a cast."""
+    is_cast = getattr(expr.func, "__name__", "") == "cast"
+    return getattr(torch, python_value(expr.args[1])) if is_cast else None
 
 
 def narrowing(program: Program, dtype: torch.dtype) -> set[torch.dtype]:
     """The dtypes narrower than `dtype` that the spec casts to."""
-    names = (python_value(name) for s in walk(program.body) for name in _casts(s))
-    dtypes = (getattr(torch, name) for name in names)
+    roots = map(expression_of, walk(program.body))
+    exprs = (expr for root in roots for expr in sympy.preorder_traversal(root))
+    dtypes = filter(None, map(_cast_dtype, exprs))
     return {each for each in dtypes if each.itemsize < dtype.itemsize}
 
 
@@ -41,10 +40,7 @@ def without_casts(program: Program, dtype: torch.dtype) -> Program:
         if not expr.args:
             return expr
         args = list(map(widened, expr.args))
-        if (
-            expr.func.__name__ == "cast"
-            and getattr(torch, python_value(args[1])) in narrow
-        ):
+        if _cast_dtype(expr) in narrow:
             args[1] = literal(str(dtype).removeprefix("torch."))
         return expr.func(*args, evaluate=False)
 

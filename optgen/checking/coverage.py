@@ -1,6 +1,7 @@
 """What a run has reached: equations, the sides of tests, `Min` and `Max`, and states."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -89,11 +90,8 @@ def _outcomes(op: str, values: list[Any]) -> list[Any]:
         return []
     if all(map(is_number, values)):
         a, b = values
-        sides = [
-            s
-            for s, holds in (("below", a < b), ("above", a > b), ("equal", a == b))
-            if holds
-        ]
+        tests = {"below": a < b, "above": a > b, "equal": a == b}
+        sides = [side for side, holds in tests.items() if holds]
         if op not in COMPARISONS or not 0 < abs(a - b) <= 1:
             return sides
         return [*sides, a - b if abs(a - b) == 1 else f"just {sides[0]}"]
@@ -128,14 +126,20 @@ class Goals:
             if name in changed:
                 key, position = changed[name]
                 complaint = f"`{name}` never changed its value"
-                self._add(
-                    name, _Goal(position, complaint, {Event((), "moved", key)}, set())
-                )
+                self._add(name, position, complaint, {Event((), "moved", key)})
 
-    def _add(self, name: Any, goal: _Goal) -> None:
-        known = self._goals.setdefault((goal.position, name), goal)
-        known.met_by.update(goal.met_by)
-        known.only_after.update(goal.only_after)
+    def _add(
+        self,
+        name: Any,
+        position: Position,
+        complaint: str,
+        met_by: set[Event],
+        only_after: Iterable[Event] = (),
+    ) -> None:
+        new = _Goal(position, complaint, set(), set())
+        goal = self._goals.setdefault((position, name), new)
+        goal.met_by.update(met_by)
+        goal.only_after.update(only_after)
 
     def _block(self, block: Block) -> None:
         for statement in block:
@@ -148,20 +152,11 @@ class Goals:
                 self._block(statement.body)
             elif not statement.implied or statement.target.endswith(".return"):
                 complaint = f"`{statement_text(statement)}` was never reached"
-                self._add(
-                    "ran",
-                    _Goal(
-                        position,
-                        complaint,
-                        {Event(root.site, "statement", "ran")},
-                        set(),
-                    ),
-                )
+                ran = Event(root.site, "statement", "ran")
+                self._add("ran", position, complaint, {ran})
             for term in root.walk():
                 if term.op == "where":
-                    self._test(
-                        term.args[0], term.site, "where", position, (True, False)
-                    )
+                    self._test(term.args[0], term.site, "where", position)
                 elif term.op in ("Max", "Min") and term.expr.free_symbols:
                     self._extreme(term, position)
 
@@ -177,7 +172,7 @@ class Goals:
             if choice.elementwise or not assigned(arm)
         ]
         if assigned((choice,)):
-            self._test(test, test.site, "if", choice.position, tuple(sides))
+            self._test(test, test.site, "if", choice.position, sides)
         self._block(choice.then + choice.otherwise)
 
     def _test(
@@ -186,13 +181,13 @@ class Goals:
         site: Site,
         op: str,
         position: Position,
-        sides: tuple[bool, ...],
+        sides: Iterable[bool] = (True, False),
     ) -> None:
         self._tests.append((test, Event(site, op, True), Event(site, op, False)))
         for side in sides if test.expr.free_symbols else ():
             complaint = f"`{expression_text(test.expr)}` was never {str(side).lower()}"
             met, other = ({Event(site, op, each)} for each in (side, not side))
-            self._add((site[1:], op, side), _Goal(position, complaint, met, other))
+            self._add((site[1:], op, side), position, complaint, met, other)
 
     def _extreme(self, term: Term, position: Position) -> None:
         op, site, text = term.op, term.site, expression_text(term.expr)
@@ -202,9 +197,7 @@ class Goals:
         for arg, side in zip(term.args, wins, strict=True):
             complaint = f"`{text}` never took `{expression_text(arg.expr)}`"
             met = {Event(site, op, side), Event(site, op, "equal")}
-            self._add(
-                (site[1:], op, side), _Goal(position, complaint, met, set(reached))
-            )
+            self._add((site[1:], op, side), position, complaint, met, reached)
 
     def one_sided(self, events: set[Event]) -> list[tuple[Site, Term]]:
         """Each test, `Min` and `Max` that has shown one of its sides only, and its place."""

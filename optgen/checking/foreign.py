@@ -147,17 +147,12 @@ class Foreign:
                     raise OptgenError(message) from None
                 continue
             keys = getattr(optimizer, "param_groups", [{}])[0]
-            suited.append(
-                case.but(
-                    calls=[
-                        x
-                        for x in case.calls
-                        if isinstance(x, int) or hasattr(optimizer, x)
-                    ],
-                    second={name: x for name, x in case.second.items() if name in keys},
-                    scheduled=type(keys.get("lr")) in (int, float),
-                )
-            )
+            calls = [
+                x for x in case.calls if isinstance(x, int) or hasattr(optimizer, x)
+            ]
+            second = {name: x for name, x in case.second.items() if name in keys}
+            scheduled = type(keys.get("lr")) in (int, float)
+            suited.append(case.but(calls=calls, second=second, scheduled=scheduled))
         if refusals:
             self.notes.append(
                 f"the class refuses {len(refusals)} of {len(cases)} cases, such as {refusals[0]}"

@@ -6,6 +6,7 @@ itself. If it is excused and large, that comparison shows nothing, and does not 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -85,13 +86,14 @@ class _Yardstick:
         self, recording: Recording, call: Call, after: Snapshot, keys: list[Key]
     ) -> None:
         self.keys, self.sizes = keys, [after[key].numel() for key in keys]
+        ends = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        self.parts = {key: slice(*x) for key, x in zip(keys, ends, strict=True)}
         self.expected = self.row(after)
         before = self.row({k: call.start(k) for k in keys})
         self.change = (self.expected - before).nan_to_num(0, 0, 0)
         owner = torch.arange(len(keys)).repeat_interleave(torch.tensor(self.sizes))
         steps = torch.zeros(len(keys), dtype=torch.float64)
-        self.steps = steps.scatter_reduce(0, owner, self.change.abs(), "amax")
-        self.step = self.steps[owner]
+        self.step = steps.scatter_reduce(0, owner, self.change.abs(), "amax")[owner]
 
         arithmetic = torch.finfo(arithmetic_dtype(recording.dtype)).eps
         formats = [torch.finfo(recording.stored_dtype(key)) for key in keys]
@@ -103,10 +105,8 @@ class _Yardstick:
             old_size
         )
         self.stored = self.expected.where(size <= largest, self.expected * math.inf)
-        self.shows = [
-            bool(x.any())
-            for x in (self.rounding < LARGE * self.change.abs()).split(self.sizes)
-        ]
+        clear = self.rounding < LARGE * self.change.abs()
+        self.shows = {key: bool(clear[part].any()) for key, part in self.parts.items()}
         """Whether an error of `LARGE` would stand out from the rounding of a store."""
 
     def row(self, snapshot: Snapshot) -> Tensor:
@@ -215,14 +215,10 @@ class Judge:
         if float(relative.max()) <= limit:
             finding.error = max(finding.error, float(relative.max()))
         else:
-            start = 0
-            for key, errors in zip(
-                yardstick.keys, relative.split(yardstick.sizes), strict=True
-            ):
-                part, error = slice(start, start + len(errors)), float(errors.max())
-                start = part.stop
+            for key, part in yardstick.parts.items():
+                error = float(relative[part].max())
                 if error > limit and not _is_excused(
-                    values, yardstick, key, part, draws, limit
+                    values, yardstick, key, draws, limit
                 ):
                     return finding.fail(self.place(key, call), error)
                 if error > LARGE:
@@ -240,7 +236,7 @@ class Judge:
         hidden: dict[int, str],
         finding: Finding,
     ) -> None:
-        for place, key in enumerate(yardstick.keys):
+        for key in yardstick.keys:
             index = key[0]
             if key[1] or not call.events[index]:
                 continue
@@ -250,20 +246,15 @@ class Judge:
             if why:
                 finding.left_out += 1
                 finding.why_left_out = finding.why_left_out or why
-            elif yardstick.shows[place] or _stays(call, key):
+            elif yardstick.shows[key] or torch.equal(call.before[key], call.after[key]):
                 finding.confirmed |= call.events[index]
-                finding.saw_a_step |= yardstick.shows[place]
-
-
-def _stays(call: Call, key: Key) -> bool:
-    return torch.equal(call.before[key], call.after[key])
+                finding.saw_a_step |= yardstick.shows[key]
 
 
 def _is_excused(
     values: Tensor,
     yardstick: _Yardstick,
     key: Key,
-    part: slice,
     draws: Callable[[int, int], Snapshot],
     limit: float,
 ) -> bool:
@@ -271,6 +262,7 @@ def _is_excused(
 
     Noise in many elements mostly cancels in the length, where a wrong factor adds up.
     """
+    part = yardstick.parts[key]
     excess, expected = yardstick.excess(values)[part], yardstick.expected[part]
     step, change = float(yardstick.step[part.start]), yardstick.change[part]
     allowed = limit * step

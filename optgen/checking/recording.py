@@ -62,12 +62,7 @@ class Recording:
     def __init__(
         self, program: Program, case: Case, dtype: torch.dtype, lockstep: bool = True
     ) -> None:
-        self.program, self.case, self.dtype, self.lockstep = (
-            program,
-            case,
-            dtype,
-            lockstep,
-        )
+        self.case, self.dtype, self.lockstep = case, dtype, lockstep
         self.params = [self._rounded(x) for x in case.weights()]
         self.reference = Reference(program, case.grouped(self.params), **case.settings)
         self.reference.nominal_dtype = dtype
@@ -93,10 +88,13 @@ class Recording:
             return self.dtype
         if key[0] == SHARED or key[1] == "step":
             return torch.float64
-        reference = self.reference
-        return reference.stored_dtype(
-            next(s for s in reference.states if s.key == key[1])
-        )
+        state = next(s for s in self.reference.states if s.key == key[1])
+        return self.reference.stored_dtype(state)
+
+    def _carried(self, key: Key, x: Tensor) -> Tensor:
+        """What the next call starts from, where this one has left `x`."""
+        is_rounded = self.lockstep or not key[1]
+        return x.to(self.stored_dtype(key)).double() if is_rounded else x
 
     def _record(self) -> None:
         gradients, count, index = self.case.gradients(), 0, 0
@@ -106,12 +104,8 @@ class Recording:
             if isinstance(entry, str):
                 call.method = entry
             else:
-                call.count, call.jump, count, index = (
-                    entry,
-                    entry - count - 1,
-                    entry,
-                    index + 1,
-                )
+                call.count, call.jump = entry, entry - count - 1
+                count, index = entry, index + 1
                 call.grads = [
                     x if x is None else self._rounded(x) for x in next(gradients)
                 ]
@@ -125,14 +119,7 @@ class Recording:
                 for key, x in self.reference.allocated.pop(p, {}).items()
             }
             self.calls.append(call)
-            before = {
-                key: (
-                    x.to(self.stored_dtype(key)).double()
-                    if self.lockstep or not key[1]
-                    else x
-                )
-                for key, x in call.after.items()
-            }
+            before = {key: self._carried(key, x) for key, x in call.after.items()}
 
     def _snapshot(self) -> Snapshot:
         found: dict[Key, Any] = {
@@ -188,17 +175,15 @@ class Recording:
         outcomes: dict[int, Snapshot] = {}
 
         def outcome(index: int) -> Snapshot:
-            for missing in (
-                [index] if self.lockstep else range(len(outcomes), index + 1)
-            ):
+            needed = [index] if self.lockstep else range(len(outcomes), index + 1)
+            for missing in needed:
                 if missing in outcomes:
                     continue
                 call = self.calls[missing]
-                before = call.before
+                states = {}
                 if missing and not self.lockstep:
-                    before = before | {
-                        k: x for k, x in outcomes[missing - 1].items() if k[1]
-                    }
+                    states = {k: x for k, x in outcomes[missing - 1].items() if k[1]}
+                before = call.before | states
                 outcomes[missing] = self._run(call, before, probe_for(missing), only)
             return outcomes[index]
 

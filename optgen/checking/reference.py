@@ -69,6 +69,11 @@ class Probe:
         return value
 
 
+def declared_settings(program: Program) -> dict[str, Any]:
+    """The default of each hyperparameter, and of `maximize`."""
+    return {h.name: h.default for h in program.hyperparameters} | {"maximize": False}
+
+
 class Reference:
     """An optimizer for float64 parameters that interprets `spec`.
 
@@ -82,8 +87,7 @@ class Reference:
         self, spec: Definition | Program, params: Iterable[Any], **hyperparameters: Any
     ) -> None:
         self.program = program = read_spec(spec)
-        defaults = {h.name: h.default for h in program.hyperparameters}
-        defaults["maximize"] = False
+        defaults = declared_settings(program)
         if unknown := set(hyperparameters) - set(defaults):
             raise TypeError(f"{program.name} has no hyperparameter {sorted(unknown)}")
         defaults |= hyperparameters
@@ -121,13 +125,11 @@ class Reference:
         self, shape: tuple[int, ...], sparse: bool = False
     ) -> Check | None:
         """The first assert that would stop a step. `step` itself makes none."""
-        group = self.param_groups[0]
-        run = _Run(self, group, torch.zeros((), dtype=torch.float64).expand(shape))
-        known = {
-            hyper.name: group[hyper.name] for hyper in self.program.hyperparameters
-        }
-        known |= {s.name: self.shared[s.key] for s in self.program.stored if s.is_mode}
-        scan = Scan(self.program, run.constant, known | {SPARSE: sparse}, asserts=True)
+        p = torch.zeros((), dtype=torch.float64).expand(shape)
+        run = _Run(self, self.param_groups[0], p)
+        modes = {s.name: self.shared[s.key] for s in self.program.stored if s.is_mode}
+        known = run.hyperparameters | modes | {SPARSE: sparse}
+        scan = Scan(self.program, run.constant, known, asserts=True)
         return next(iter(scan.failed), None)
 
     @torch.no_grad()
@@ -166,7 +168,7 @@ class Reference:
         run = _Run(self, group, p, shared)
         grad = p.grad.to_dense()
         run.values[program.grad] = -grad if group["maximize"] else grad
-        needed = self._called_for(run, group)
+        needed = self._called_for(run)
         for state in needed:
             if state.key not in entry:
                 entry[state.key] = run.allocated(state)
@@ -178,11 +180,10 @@ class Reference:
         yield from run.block(program.body)
         self._store(run, kept)
 
-    def _called_for(self, run: "_Run", group: dict[str, Any]) -> list[Stored]:
-        known = {h.name: group[h.name] for h in self.program.hyperparameters}
-        key = repr(
-            [run.p.shape, *(x for n, x in known.items() if n in self.terms.deciding)]
-        )
+    def _called_for(self, run: "_Run") -> list[Stored]:
+        known = dict(run.hyperparameters)
+        deciding = [x for name, x in known.items() if name in self.terms.deciding]
+        key = repr([run.p.shape, *deciding])
         if key not in self._scans:
             touched = Scan(self.program, run.constant, known).touched
             self._scans[key] = [state for state in self.states if state.name in touched]
@@ -227,8 +228,8 @@ class _Run:
     ) -> None:
         self.owner, self.p, self.probe = owner, p, owner.probe
         program = owner.program
-        self.values = {h.name: group[h.name] for h in program.hyperparameters}
-        self.values[program.param] = p
+        self.hyperparameters = {h.name: group[h.name] for h in program.hyperparameters}
+        self.values = self.hyperparameters | {program.param: p}
         self.values[SPARSE] = p.grad is not None and p.grad.is_sparse
         for state in program.stored if shared else ():
             if not isinstance(state.declared, State):

@@ -39,11 +39,10 @@ class Row:
     def doubt(self, program: Program) -> str | None:
         """Why the comparisons that count do not show the code to be right, if so."""
         findings = list(self.findings.values())
-        why = next(filter(None, (each.why_left_out for each in findings)), None)
-        why = (
-            why
-            or f"each step is too small beside its weight to show an error of {LARGE:.0%}"
+        small = (
+            f"each step is too small beside its weight to show an error of {LARGE:.0%}"
         )
+        why = next((each.why_left_out for each in findings if each.why_left_out), small)
         reached, confirmed = (
             {
                 statements(program)[event.site[0]].position

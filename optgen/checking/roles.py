@@ -69,6 +69,9 @@ class Roles:
                 found |= {DATA} if each.value in self._tensors or DATA in own else own
         return found
 
+    def is_whole(self, name: str) -> bool:
+        return name in self.counts or name in self.limits
+
     def _hypers(self, expr: Term) -> set[str]:
         return self.sources(expr) & self.hyperparameters
 

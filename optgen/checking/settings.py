@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from optgen.checking.cases import Settings
+from optgen.checking.reference import declared_settings
 from optgen.checking.reference_math import is_number
 from optgen.checking.roles import SIZE, Roles
 from optgen.language.program import REQUIRED, Program
@@ -53,8 +54,7 @@ class Space:
         self, program: Program, allowed: Callable[[Settings], bool], pinned: Settings
     ) -> None:
         self.allowed, self.roles = allowed, Roles(program)
-        self.declared = {h.name: h.default for h in program.hyperparameters}
-        self.declared["maximize"] = False
+        self.declared = declared_settings(program)
         self.free = [name for name in self.declared if name not in pinned]
         self.defaults = self._with_required(self.declared | pinned)
 
@@ -70,11 +70,8 @@ class Space:
         )
 
     def _for_required(self, name: str) -> list[Any]:
-        if name in self.roles.lengths:
-            return [
-                each[: self.roles.lengths[name]]
-                for each in (_NEAR_ONE, _SMALL, _COUNTS)
-            ]
+        if length := self.roles.lengths.get(name):
+            return [each[:length] for each in (_NEAR_ONE, _SMALL, _COUNTS)]
         named = [value for value in self.roles.options[name] if value is not None]
         # Values just inside the bounds that the asserts name.
         bounds = sorted(x for x in self.roles.constants if math.isfinite(x))
@@ -82,17 +79,8 @@ class Space:
             int(x) + step for x in bounds if x % 1 == 0 for step in (1, 0, -1)
         ]
         inside += [_short((a + b) / 2) for a, b in itertools.pairwise(bounds)]
-        is_whole = name in self.roles.counts or name in self.roles.limits
-        return [
-            *named,
-            *(_COUNTS if is_whole else ()),
-            1e-2,
-            0.5,
-            2,
-            *inside,
-            64,
-            (0.9, 0.99),
-        ]
+        counts = _COUNTS if self.roles.is_whole(name) else ()
+        return [*named, *counts, 1e-2, 0.5, 2, *inside, 64, (0.9, 0.99)]
 
     def changed(self, settings: Settings) -> Settings:
         """The part of `settings` that a constructor must be told."""
@@ -105,7 +93,7 @@ class Space:
     def is_count(self, name: str) -> bool:
         value = self.defaults[name]
         is_whole = value is None or is_number(value) and value % 1 == 0
-        return is_whole and (name in self.roles.counts or name in self.roles.limits)
+        return is_whole and self.roles.is_whole(name)
 
     def _numbers(self, settings: Settings) -> Iterator[tuple[str, int | None, Any]]:
         """Each number, or part of a tuple, that may change."""
@@ -182,11 +170,8 @@ class Space:
             if isinstance(value, tuple):
                 for unset in (index for index, x in enumerate(value) if x is None):
                     yield [Change(name, x, unset) for x in _SMALL[:2]]
-                options = [
-                    x
-                    for x in options
-                    if None not in value and name not in self.roles.lengths
-                ]
+                if None in value or name in self.roles.lengths:
+                    options = []
             yield from ([Change(name, option)] for option in options)
             if value is None and name in self.roles.lengths:
                 yield [Change(name, _NEAR_ONE[2:][: self.roles.lengths[name]])]
@@ -216,13 +201,8 @@ class Space:
         for name, part, value in self._numbers(settings):
             values: list[Any] = [0, 1, 2, 6, value + 1]
             if not self.is_count(name):
-                values = [
-                    *(_short(value * x) for x in (1e-3, 1e-2, 30)),
-                    0.3,
-                    0.97,
-                    1.0,
-                    0.0,
-                ]
+                scaled = (_short(value * x) for x in (1e-3, 1e-2, 30))
+                values = [*scaled, 0.3, 0.97, 1.0, 0.0]
             yield from (Change(name, x, part) for x in values if x != value)
 
     def turned(self, settings: Settings, changes: list[Change]) -> Settings | None:
@@ -251,9 +231,8 @@ class Space:
         for _ in range(4 * count):
             mixed = settings
             for changes in chance.sample(switches, (len(switches) + 1) // 2):
-                if (
-                    changes[0].name != "lr"
-                ):  # With no step there would be nothing to see.
+                # With no step there would be nothing to see.
+                if changes[0].name != "lr":
                     mixed = self._first_allowed(mixed, changes)
             if mixed != settings and mixed not in found:
                 found.append(mixed)

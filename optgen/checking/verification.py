@@ -9,7 +9,7 @@ import torch
 
 from optgen import compiler
 from optgen.checking.agreement import DTYPES, hold
-from optgen.checking.cases import Case, Settings
+from optgen.checking.cases import Settings
 from optgen.checking.casts import narrowing, without_casts
 from optgen.checking.hazards import hazards
 from optgen.checking.judging import Finding, Judge
@@ -65,9 +65,8 @@ def _entrants(
     for name, obstacle in obstacles.items():
         options = keywords | {"implementation": name}
         if name != "fused" or obstacle:
-            yield Entrant(
-                Row(device, name, obstacle), options, () if obstacle else dtypes
-            )
+            row = Row(device, name, obstacle)
+            yield Entrant(row, options, () if obstacle else dtypes)
             continue
         compiled: Sequence[torch.dtype] = dtypes if compile_all else (torch.float32,)
         if _compiler_is_on():
@@ -104,27 +103,22 @@ class Checker:
         if narrowing(self.program, arithmetic_dtype(dtype)):
             runs.append((True, build(code)))
         # 16-bit tensors go through float32's code, so they need fewer cases.
-        for index, case in enumerate(
-            self.cases if dtype.itemsize > 2 else self.cases[:2]
-        ):
+        for index in range(len(self.cases if dtype.itemsize > 2 else self.cases[:2])):
             # Runs with casts show little, and cost the most.
             for casts, cls in runs if index < 2 or dtype is torch.float32 else runs[:1]:
                 if all(dtype in each.row.faults() for each in entrants):
                     return
                 judge = self.judge(index, dtype, casts)
                 for entrant in entrants:
-                    self._hold(entrant, cls, case, judge, casts)
+                    self._hold(entrant, cls, judge, casts)
 
-    def _hold(
-        self, entrant: Entrant, cls: Any, case: Case, judge: Judge, casts: bool
-    ) -> None:
-        row = entrant.row
+    def _hold(self, entrant: Entrant, cls: Any, judge: Judge, casts: bool) -> None:
+        row, case = entrant.row, judge.recording.case
         findings = row.with_casts if casts else row.findings
         finding = findings.setdefault(judge.recording.dtype, Finding())
         make = functools.partial(cls, **case.settings, **entrant.keywords)
-        with torch.compiler.set_stance(
-            "default" if entrant.compiled else "force_eager"
-        ):
+        stance = "default" if entrant.compiled else "force_eager"
+        with torch.compiler.set_stance(stance):
             hold(judge, make, finding, row.device)
 
 

@@ -107,23 +107,18 @@ def _pinned(
     program: Program, settings: dict[str, Any], foreign: bool
 ) -> dict[str, Any]:
     """Those of `settings` that the equations see. The others go to the constructor only."""
+    from optgen.checking.reference import declared_settings
     from optgen.optim._runtime.core.options import check_number
 
-    defaults = {h.name: h.default for h in program.hyperparameters} | {
-        "maximize": False
-    }
+    defaults = declared_settings(program)
     for key, value in settings.items():
         if key not in (*defaults, "capturable") and not foreign:
             near = suggestion(key, defaults) or f"; it has {', '.join(defaults)}"
             raise OptgenError(f"{program.name} has no hyperparameter `{key}`{near}")
         default = defaults.get(key)
+        like = default if isinstance(default, int | float | tuple) else ""
         try:
-            check_number(
-                key,
-                value,
-                default if isinstance(default, int | float | tuple) else "",
-                True,
-            )
+            check_number(key, value, like, True)
         except (TypeError, ValueError) as error:
             raise OptgenError(f"--set {key}: {error}") from None
     return {key: value for key, value in settings.items() if key in defaults}
