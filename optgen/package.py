@@ -45,16 +45,18 @@ class Options:
     def offered(self) -> Collection[str]:
         return PLAIN_IMPLEMENTATIONS if self.plain else IMPLEMENTATIONS
 
+    @property
+    def chosen(self) -> Collection[str]:
+        return self.offered if self.only is None else self.only
+
     def sources(self, file: SpecFile) -> dict[str, str]:
         """By their paths in the folder; first the module that users import."""
-        only = self.offered if self.only is None else self.only
+        main = f"{file.module}.py"
         if self.plain:
-            return {f"{file.module}.py": plain_source(file.specs, only)}
+            return {main: plain_source(file.specs, self.chosen)}
         if self.single_file:
-            return {
-                f"{file.module}.py": module_source(file.specs, file.module, None, only)
-            }
-        return package_sources(file.specs, file.module, only)
+            return {main: module_source(file.specs, file.module, None, self.chosen)}
+        return package_sources(file.specs, file.module, self.chosen)
 
     @functools.cached_property
     def notice(self) -> str:
@@ -70,23 +72,15 @@ class Options:
         return Path(os.path.relpath(path.resolve(), self.out.resolve())).as_posix()
 
     def command(self, target: str) -> str:
-        words = [
-            "optgen",
-            "generate",
-            target,
-            "--out",
-            ".",
-        ]
+        words = ["optgen", "generate", target, "--out", "."]
         if self.plain or self.single_file:
             words.append("--plain" if self.plain else "--single-file")
-        if self.only is not None and set(self.only) != set(self.offered):
-            words += [
-                "--only",
-                ",".join(name for name in IMPLEMENTATIONS if name in self.only),
-            ]
-        return shlex.join(
-            words + (["--header", self.relative(self.header)] if self.header else [])
-        )
+        if set(self.chosen) != set(self.offered):
+            names = (name for name in IMPLEMENTATIONS if name in self.chosen)
+            words += ["--only", ",".join(names)]
+        if self.header:
+            words += ["--header", self.relative(self.header)]
+        return shlex.join(words)
 
 
 def _formatted(source: str) -> str:
@@ -156,9 +150,7 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         staying |= {name for name, stamp in present.items() if not stamp.classes}
     init = _package_init(classes, has_runtime=bool(version or on_runtime))
     files["__init__.py"] = _stamped_common(init, "the specs of this package", options)
-    ours = (
-        name for name in present if name.rpartition("/")[0].split("/")[0] in _FOLDERS
-    )
+    ours = (name for name in present if name.partition("/")[0] in _FOLDERS)
     return dict.fromkeys(name for name in ours if name not in staying) | files
 
 

@@ -35,9 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         placed = isinstance(error, SpecError) and error.position
         print(error if placed else f"optgen: {error}", file=sys.stderr)
         return 1
-    except (
-        BrokenPipeError
-    ):  # As with `| head`. Python would fail again on its last flush.
+    except BrokenPipeError:
+        # As with `| head`. Python would fail again on its last flush.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return status

@@ -101,12 +101,6 @@ def costs(algorithm: Algorithm) -> Costs:
     with limits.deep_recursion():
         plan, evaluate = schedule(algorithm), _evaluator(algorithm)
         state = sum(_state_bytes(slot, evaluate) for slot in algorithm.slots)
-        return Costs(
-            state / math.prod(SHAPE),
-            *_operations(plan, evaluate),
-            [
-                _traffic(plan, stage, evaluate)
-                for stage in plan.stages
-                if evaluate(stage.needed)
-            ],
-        )
+        stages = (stage for stage in plan.stages if evaluate(stage.needed))
+        passes = [_traffic(plan, stage, evaluate) for stage in stages]
+        return Costs(state / math.prod(SHAPE), *_operations(plan, evaluate), passes)

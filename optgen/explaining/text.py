@@ -10,7 +10,7 @@ from optgen.ir.algorithm import Algorithm
 from optgen.language.latex import block_latex, plain
 from optgen.language.liveness import without_asserts
 from optgen.language.printing import block_lines
-from optgen.language.program import REQUIRED, Program
+from optgen.language.program import REQUIRED, Block, Program
 
 _SETTING = f"for a {SHAPE[0]} x {SHAPE[1]} float32 parameter at step {STEP}, with the default arguments"
 
@@ -42,36 +42,38 @@ def _cost_lines(cost: Costs) -> list[str]:
     ]
 
 
+def _equations(program: Program, body: Block) -> list[str]:
+    return block_lines(without_asserts(program, body))
+
+
+def _under(title: str, lines: list[str]) -> str:
+    return "\n    ".join([f"{title}:", *lines])
+
+
+def _methods(program: Program) -> list[str]:
+    return [_under(f"{m.name}()", _equations(program, m.body)) for m in program.methods]
+
+
 def _text(algorithm: Algorithm) -> str:
-    program = algorithm.program
-    sections = {
-        f"{method.name}()": block_lines(without_asserts(program, method.body))
-        for method in program.methods
-    }
-    sections[f"Cost, {_SETTING}"] = _cost_lines(_costs(algorithm))
-    rest = ("\n    ".join([f"{title}:", *lines]) for title, lines in sections.items())
-    return "\n\n".join([f"{program.name}: {class_docstring(algorithm)}", *rest])
+    cost = _under(f"Cost, {_SETTING}", _cost_lines(_costs(algorithm)))
+    head = f"{algorithm.program.name}: {class_docstring(algorithm)}"
+    return "\n\n".join([head, *_methods(algorithm.program), cost])
 
 
 def as_text(algorithms: list[Algorithm]) -> str:
     return "\n\n\n".join(map(_text, algorithms))
 
 
+def _latex(algorithm: Algorithm) -> str:
+    program = algorithm.program
+    notes = [f"Cost, {_SETTING}:", *_cost_lines(_costs(algorithm))]
+    title = rf"\paragraph{{{plain(program.name)}}}"
+    equations = block_latex(without_asserts(program, program.body))
+    return "\n".join([title, equations, *(f"% {note}" for note in notes)])
+
+
 def as_latex(algorithms: list[Algorithm]) -> str:
-    parts = []
-    for algorithm in algorithms:
-        program = algorithm.program
-        notes = [f"Cost, {_SETTING}:", *_cost_lines(_costs(algorithm))]
-        parts.append(
-            "\n".join(
-                [
-                    rf"\paragraph{{{plain(program.name)}}}",
-                    block_latex(without_asserts(program, program.body)),
-                    *(f"% {note}" for note in notes),
-                ]
-            )
-        )
-    return "\n\n".join(parts)
+    return "\n\n".join(map(_latex, algorithms))
 
 
 def _signature(program: Program) -> str:
@@ -96,20 +98,8 @@ def _argument_table(program: Program) -> str:
 
 def _section(algorithm: Algorithm, cost: Costs) -> str:
     program, conventions = algorithm.program, algorithm.program.conventions
-    code = [
-        _signature(program),
-        "",
-        *block_lines(without_asserts(program, program.body)),
-    ]
-    for method in program.methods:
-        code += [
-            "",
-            f"{method.name}():",
-            *(
-                f"    {line}"
-                for line in block_lines(without_asserts(program, method.body))
-            ),
-        ]
+    step = "\n".join(_equations(program, program.body))
+    code = "\n\n".join([_signature(program), step, *_methods(program)])
     facts = [
         *([f"paper: {conventions.paper}"] if conventions.paper else []),
         *([f"follows: `{conventions.follows}`"] if conventions.follows else []),
@@ -122,7 +112,7 @@ def _section(algorithm: Algorithm, cost: Costs) -> str:
     parts = [
         f"## {program.name}",
         program.doc,
-        "\n".join(["```text", *code, "```"]),
+        f"```text\n{code}\n```",
         _argument_table(program),
         "\n".join(f"- {fact}" for fact in facts),
     ]

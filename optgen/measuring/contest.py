@@ -2,6 +2,7 @@
 
 import dataclasses
 import platform
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optgen.compiler import IMPLEMENTATIONS
 from optgen.errors import OptgenError
 from optgen.measuring.memory import peak_bytes, state_bytes
 from optgen.measuring.timing import alternate, seconds
@@ -82,41 +84,28 @@ def machine(device: str = "cpu") -> str:
     name = platform.processor() or platform.machine()
     if device == "cuda":
         name = torch.cuda.get_device_name()
-    elif Path("/proc/cpuinfo").exists():
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(
-            (
-                line.partition(": ")[2]
-                for line in lines
-                if line.startswith("model name")
-            ),
-            name,
-        )
+    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
+        found = re.search("^model name.*?: (.*)", cpuinfo.read_text(), re.MULTILINE)
+        name = found[1] if found else name
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
+def _cells(m: Measurement) -> dict[str, str]:
+    return {
+        "optimizer": m.optimizer,
+        "model": m.model,
+        "implementation": m.implementation,
+        "step ms": f"{m.step_seconds * 1e3:.3f}",
+        "ratio": f"{m.ratio:.2f}",
+        "first step s": f"{m.first_step_seconds:.2f}",
+        "state MB": f"{m.state_bytes / 1e6:.2f}",
+        "peak MB": "-" if m.peak_bytes is None else f"{m.peak_bytes / 1e6:.2f}",
+    }
+
+
 def table(measurements: Sequence[Measurement]) -> str:
-    rows = [
-        (
-            "optimizer",
-            "model",
-            "implementation",
-            "step ms",
-            "ratio",
-            "first step s",
-            "state MB",
-            "peak MB",
-        )
-    ]
-    for m in measurements:
-        peak = "-" if m.peak_bytes is None else f"{m.peak_bytes / 1e6:.2f}"
-        numbers = (
-            f"{m.step_seconds * 1e3:.3f}",
-            f"{m.ratio:.2f}",
-            f"{m.first_step_seconds:.2f}",
-            f"{m.state_bytes / 1e6:.2f}",
-        )
-        rows.append((m.optimizer, m.model, m.implementation, *numbers, peak))
+    cells = list(map(_cells, measurements))
+    rows = [list(cells[0]), *(list(each.values()) for each in cells)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -137,22 +126,15 @@ def figure_class() -> Any:
 
 def plot(measurements: Sequence[Measurement], path: Path, title: str) -> None:
     """A panel of bars for each optimizer and model."""
-    names, models = (
-        list(dict.fromkeys(getattr(m, key) for m in measurements))
-        for key in ("optimizer", "model")
-    )
+    names = list(dict.fromkeys(m.optimizer for m in measurements))
+    models = list(dict.fromkeys(m.model for m in measurements))
     rivals = list(dict.fromkeys(m.implementation for m in measurements))
     size = (2 + 2.6 * len(models), len(names) * (1.2 + 0.28 * len(rivals)))
     figure = figure_class()(figsize=size, layout="constrained")
     panels = figure.subplots(len(names), len(models), squeeze=False, sharey=True)
     for m in measurements:
         panel = panels[names.index(m.optimizer)][models.index(m.model)]
-        ours = m.implementation.removeprefix("optgen ") in (
-            "single",
-            "foreach",
-            "fused",
-            "native",
-        )
+        ours = m.implementation.removeprefix("optgen ") in IMPLEMENTATIONS
         bars = panel.barh(
             rivals.index(m.implementation),
             m.step_seconds * 1e3,

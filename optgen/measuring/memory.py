@@ -9,15 +9,9 @@ import torch
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     values = (value for entry in optimizer.state.values() for value in entry.values())
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
     # A tensor subclass, as torchao's quantised states are, keeps its memory in attributes.
-    parts = (
-        (
-            vars(x).values()
-            if type(x) is not torch.Tensor and isinstance(x, torch.Tensor)
-            else [x]
-        )
-        for x in values
-    )
+    parts = ([x] if type(x) is torch.Tensor else vars(x).values() for x in tensors)
     return sum(x.nbytes for part in parts for x in part if isinstance(x, torch.Tensor))
 
 
@@ -32,10 +26,6 @@ def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None
-    events = [
-        event for event in profile.kineto_results.events() if event.name() == "[memory]"
-    ]
-    changes = (
-        event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())
-    )
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
     return max(itertools.accumulate(changes, initial=0))

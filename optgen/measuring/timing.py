@@ -18,14 +18,10 @@ def parameters(
     """Random parameters with gradients."""
     params: list[Tensor] = []
     for shape in shapes:
-        params.append(
-            torch.nn.Parameter(
-                torch.empty(tuple(shape), dtype=dtype, device=device).uniform_(
-                    -0.1, 0.1
-                )
-            )
-        )
-        params[-1].grad = torch.empty_like(params[-1]).uniform_(-0.01, 0.01)
+        p = torch.empty(tuple(shape), dtype=dtype, device=device).uniform_(-0.1, 0.1)
+        p = torch.nn.Parameter(p)
+        p.grad = torch.empty_like(p).uniform_(-0.01, 0.01)
+        params.append(p)
     return params
 
 

@@ -44,12 +44,9 @@ def _is_current(old: str | None, new: str | None) -> bool:
     if old is None or new is None or old == new:
         return old == new
     stamp = read_stamp(new)
-    same_code = (
-        stamp is not None
-        and read_stamp(old) == stamp
-        and fingerprint(old) == stamp.code
-    )
-    return same_code and notice_of(old) == notice_of(new)
+    if stamp is None or read_stamp(old) != stamp:
+        return False
+    return fingerprint(old) == stamp.code and notice_of(old) == notice_of(new)
 
 
 def stale(folder: Path, files: Files) -> list[str]:

@@ -36,20 +36,14 @@ def fingerprint(source: str) -> str:
             body = ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError):
         return ""
-    imports = sorted(
-        repr(
-            (
-                getattr(node, "level", 0),
-                getattr(node, "module", ""),
-                alias.name,
-                alias.asname,
-            )
-        )
-        for node in body
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        for alias in node.names
-    )
-    rest = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+    imports, rest = [], []
+    for node in body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = getattr(node, "level", 0), getattr(node, "module", "")
+            imports += [repr((*origin, x.name, x.asname)) for x in node.names]
+        else:
+            rest.append(node)
+    imports.sort()
     return hashlib.sha256(ascii((imports, _outline(rest))).encode()).hexdigest()[:16]
 
 
@@ -94,10 +88,8 @@ def stamped(
         f"# optgen-stamp: {json.dumps({key: value for key, value in facts.items() if value})}",
     ]
     if any(_CODING.search(line) for line in lines[:2]):
-        lines[:0] = [
-            "#",
-            "#",
-        ]  # In the first two lines, Python would take it for an encoding.
+        # In the first two lines, Python would take it for an encoding.
+        lines[:0] = ["#", "#"]
     return "\n".join([*lines, source])
 
 
