@@ -1,7 +1,8 @@
-"""Asks the reference interpreter which settings and shapes a spec's asserts allow."""
+"""Which settings and shapes a spec's asserts allow."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -33,8 +34,20 @@ def shapes_around(size: int, has_matrices: bool) -> Iterator[Shape]:
             yield shape
 
 
+def accepted_shapes(
+    cls: type, settings: Settings, shapes: Sequence[Shape] = SHAPES
+) -> list[Shape]:
+    """Those of `shapes` that a built class's constructor takes, with these settings."""
+    accepted = []
+    for shape in shapes:
+        with suppress(ValueError, TypeError):
+            cls([torch.zeros(shape)], **settings)
+            accepted.append(shape)
+    return accepted
+
+
 class Admission:
-    """`own_shapes` are the user's. If there are any, no others are tried.
+    """Asks the reference. If the user gives `own_shapes`, no others are tried.
 
     Attributes:
         opening: The methods to call before the first step.
@@ -68,18 +81,18 @@ class Admission:
     def _candidates(self, settings: Settings) -> Iterator[Shape]:
         """The usual shapes, then ones made of the numbers that an assert may ask for."""
         yield from self.own_shapes or SHAPES
-        numbers = [
-            *self.roles.constants,
-            *(x for x in settings.values() if type(x) is int),
-        ]
+        if self.own_shapes:
+            return
+        whole = (x for x in settings.values() if type(x) is int)
+        numbers = (*self.roles.constants, *whole)
         sizes = sorted({int(x) for x in numbers if 1 < x < _MOST_ELEMENTS})
-        for size in sizes if not self.own_shapes else ():
+        for size in sizes:
             if size <= 128:
                 yield from ((size, size), (2 * size, size), (size, 2 * size))
             for each in (size, size + 1, 2 * size):
                 yield from shapes_around(each, self.roles.has_matrices)
-        for size in (math.lcm(*sizes),) if sizes and not self.own_shapes else ():
-            yield from shapes_around(size, self.roles.has_matrices)
+        if sizes:
+            yield from shapes_around(math.lcm(*sizes), self.roles.has_matrices)
 
     def allows(self, settings: Settings) -> bool:
         """Whether there is a shape on which these settings may step."""

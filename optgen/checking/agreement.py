@@ -4,30 +4,17 @@ Before each call, a generated optimizer gets the reference's values, rounded as 
 them, so an error is that of one step. A foreign one gets only the parameters.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optgen.checking.cases import (
-    SHAPES,
-    STEPS,
-    Case,
-    Data,
-    Settings,
-    Shape,
-    give_gradients,
-)
-from optgen.checking.configurations import accepted_shapes
+from optgen.checking.cases import give_gradients
 from optgen.checking.judging import Finding, Judge, Outcome
 from optgen.checking.recording import SHARED, Call, Key, Recording
 from optgen.checking.signs import Factors, singular_vectors
-from optgen.language.declarations import Definition
-from optgen.language.program import Program
-from optgen.language.reader import read_spec
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 Make = Callable[[list[Any]], Any]
@@ -71,19 +58,14 @@ class _Stepper:
         index, name = key
         if index == SHARED:
             return self.groups[-1].get(name) if self.groups else None
-        states = getattr(self.optimizer, "state", {})
-        return (
-            states.get(self.params[index], {}).get(name) if name else self.params[index]
-        )
+        p, states = self.params[index], getattr(self.optimizer, "state", {})
+        return states.get(p, {}).get(name) if name else p
 
     @torch.no_grad()
     def _prepare(self, call: Call) -> None:
         for key, value in call.before.items():
-            if (
-                key[1]
-                and not self.recording.lockstep
-                or (held := self._held(key)) is None
-            ):
+            held = self._held(key) if self.recording.lockstep or not key[1] else None
+            if held is None:
                 continue
             if key[1] == "step":
                 self.optimizer.state[self.params[key[0]]]["step"] += call.jump
@@ -91,15 +73,12 @@ class _Stepper:
                 held.copy_(value.reshape(held.shape))
             else:
                 for group in self.groups:
-                    group[key[1]] = (
-                        type(held)(value) if type(held) is bool else float(value)
-                    )
+                    group[key[1]] = bool(value) if type(held) is bool else float(value)
 
     def run(self, call: Call) -> Outcome:
         case = self.recording.case
-        if (
-            call is not self.recording.calls[0]
-        ):  # First values are the optimizer's to get right.
+        # First values are the optimizer's to get right.
+        if call is not self.recording.calls[0]:
             self._prepare(call)
         case.schedule(self.groups, self.rates, call.index)
         if not call.method:
@@ -180,34 +159,3 @@ def hold(
             )
         except Failure as failure:
             finding.fail(f"{failure}, with {judge.recording.case.description}")
-
-
-def disagreement(
-    spec: Definition | Program,
-    cls: type,
-    settings: Settings,
-    variants: Mapping[str, Settings],
-    dtype: torch.dtype = torch.float64,
-    device: str = "cpu",
-    shapes: Sequence[Shape] = SHAPES,
-    steps: int = STEPS,
-) -> dict[str, Finding]:
-    """One case, for each variant, which adds constructor keywords to `settings`."""
-    program = read_spec(spec)
-    opening = [method.name for method in program.methods if method.name == "train"]
-    case = Case(
-        settings,
-        accepted_shapes(cls, settings, shapes),
-        [*opening, *range(1, steps + 1)],
-        Data(sparse=program.conventions.sparse == "only"),
-    )
-    judge = Judge(Recording(program, case, dtype))
-    findings = {name: Finding() for name in variants}
-    for name, keywords in variants.items():
-        hold(
-            judge,
-            functools.partial(cls, **settings, **keywords),
-            findings[name],
-            device,
-        )
-    return findings

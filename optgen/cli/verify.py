@@ -7,12 +7,11 @@ import itertools
 import re
 from typing import Any
 
-from optgen.cli.arguments import add_only, add_targets
+from optgen.cli.arguments import add_only, add_targets, target_specs
 from optgen.compiler import IMPLEMENTATIONS, analyse
 from optgen.errors import OptgenError, suggestion
 from optgen.ir.algorithm import Algorithm
 from optgen.language.program import Program
-from optgen.targets import resolve
 
 _WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 
@@ -108,23 +107,18 @@ def _pinned(
     program: Program, settings: dict[str, Any], foreign: bool
 ) -> dict[str, Any]:
     """Those of `settings` that the equations see. The others go to the constructor only."""
+    from optgen.checking.reference import declared_settings
     from optgen.optim._runtime.core.options import check_number
 
-    defaults = {h.name: h.default for h in program.hyperparameters} | {
-        "maximize": False
-    }
+    defaults = declared_settings(program)
     for key, value in settings.items():
         if key not in (*defaults, "capturable") and not foreign:
             near = suggestion(key, defaults) or f"; it has {', '.join(defaults)}"
             raise OptgenError(f"{program.name} has no hyperparameter `{key}`{near}")
         default = defaults.get(key)
+        like = default if isinstance(default, int | float | tuple) else ""
         try:
-            check_number(
-                key,
-                value,
-                default if isinstance(default, int | float | tuple) else "",
-                True,
-            )
+            check_number(key, value, like, True)
         except (TypeError, ValueError) as error:
             raise OptgenError(f"--set {key}: {error}") from None
     return {key: value for key, value in settings.items() if key in defaults}
@@ -160,9 +154,7 @@ def _check(options: argparse.Namespace) -> int:
     from optgen.checking.search import Request
     from optgen.checking.verification import verify
 
-    algorithms = [
-        analyse(spec) for file in resolve(options.targets) for spec in file.specs
-    ]
+    algorithms = [analyse(spec) for spec in target_specs(options)]
     if options.plain and set(options.only) == {"native"}:
         raise OptgenError("plain code has no native implementation")
     dotted = options.against
