@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .core.optimizer import CoreOptimizer, Overridable, Route, rehearse
 from .core.checkpoints import matched_states
 from .core.folding import folding_at_end
-from .core.optimizer import rule_of
+from .core.optimizer import CoreOptimizer, Overridable, Route, rehearse, rule_of
 from .core.plain_data import plain
 from .core.terms import Group
-from .extras.summary import Summary
 from .extras.backward import BackwardSteps, running_steps
 from .extras.inspection import Inspection
+from .extras.summary import Summary
 
 _OWNER = "algorithm"
 
@@ -162,8 +161,12 @@ class Combined(torch.optim.Optimizer):
     def summary(self) -> Summary:
         """Those of the generated optimizers' groups, in the order of the optimizers."""
         self._bind()
-        members: Any = (x for x in self.optimizers.values() if isinstance(x, CoreOptimizer))
-        return Summary([group for member in members for group in member.summary().groups])
+        members: Any = (
+            x for x in self.optimizers.values() if isinstance(x, CoreOptimizer)
+        )
+        return Summary(
+            [group for member in members for group in member.summary().groups]
+        )
 
     def share_memory(self) -> None:
         """Calls `share_memory()` of the optimizers that have it."""

@@ -3,16 +3,15 @@
 import copy
 import importlib
 import inspect
-
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import optgen.optim.sgd
 import torch
 from torch.testing import assert_close
 
 import optgen.optim
+import optgen.optim.sgd
 from tests.dropin.cases import (
     TORCH_NAMES,
     Pair,

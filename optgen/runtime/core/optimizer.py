@@ -198,7 +198,9 @@ class CoreOptimizer(torch.optim.Optimizer):
 
         # As hooks, so that the user's own run before and after, as they do in torch.
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            entries, found, rest = read_checkpoint(rule_of(self), saved, self.param_groups)
+            entries, found, rest = read_checkpoint(
+                rule_of(self), saved, self.param_groups
+            )
             loaded.update(entries)
             folds.extend(found)
             return rest

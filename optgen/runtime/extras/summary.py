@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..core.optimizer import CoreOptimizer, rule_of, Route
+from ..core.optimizer import CoreOptimizer, Route, rule_of
 from ..core.options import with_numbers
 from ..core.states import ParamStates
 from ..core.terms import Group

@@ -54,9 +54,7 @@ class DirectGraph:
             self._traced(example)
         self._examples = ()
         if len(self._graphs) > 1:
-            raise Unbuildable(
-                "torch.compile did not keep the tensors' lengths dynamic"
-            )
+            raise Unbuildable("torch.compile did not keep the tensors' lengths dynamic")
         if self._graphs:
             compiled, pick = self._graphs[0]
             self.graph = lambda arguments: compiled(list(pick(arguments)))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.optimizer import CoreOptimizer, rule_of, Params
+from ..core.optimizer import CoreOptimizer, Params, rule_of
 from ..core.options import with_numbers
 from ..core.states import ParamStates
 from ..core.storage import compute_dtype
