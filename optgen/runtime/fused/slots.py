@@ -140,7 +140,9 @@ class SlotKernels(TorchKernels):
 
         count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
         scalars = table.unbind() if self.varying else [table[0]] * count
-        columns = [self._flat(i, x and x.data) for i, x in enumerate(self.operands)]
+        columns = [
+            self._flat(i, x.data if x else None) for i, x in enumerate(self.operands)
+        ]
         columns.append(self._flat("extra", job.operand(PARAM).extra))
         if launch.inputs:
             inputs = (self.inputs_of(slice(i, i + 1)) for i in range(count))
