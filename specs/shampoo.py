@@ -1,4 +1,4 @@
-from sympy import Max, Min, sqrt
+from sympy import Max, sqrt
 
 from optgen import (
     State,
@@ -21,7 +21,7 @@ def inverse_root(statistic, two_sided, floor, resolution):
     """The power -1/4 for one of two sides, or -1/2 for a side on its own."""
     values, vectors = eigh(statistic)
     # An eigenvalue that rounding has made too small would blow up the step.
-    noise = 4 * resolution * amax(values, dim=-1)
+    noise = 8 * resolution * amax(values, dim=-1)
     root = sqrt(Max(values, floor) + noise)
     return (vectors / (sqrt(root) if two_sided else root)) @ vectors.T
 
@@ -77,7 +77,8 @@ def Shampoo(
     left = rows <= max_precondition_dim
     right = ndim(p) > 1 and numel(p) // rows <= max_precondition_dim
     refresh = t % preconditioning_compute_steps == 0
-    resolution = Min(machine_eps(p), FLOAT32_EPS)
+    # About the finer of the two, as 16-bit tensors are computed in float32.
+    resolution = 1 / (1 / machine_eps(p) + 1 / FLOAT32_EPS)
     if weight_decay != 0:
         if weight_decouple:
             p = (1 - (1 if fixed_decay else lr) * weight_decay) * p
