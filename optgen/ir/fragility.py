@@ -53,12 +53,13 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
     underflows = not exact and uses.needs_range(bounded=False)
     avoids = {"float16": underflows, "int8": uses.compounds()}
     moves = algorithm.results[state] is not state
+    faint = uses.needs_range(bounded=True) or uses.holds_steps()
     return Fragility(
         exact,
         tuple(name for name, found in avoids.items() if found),
         precise,
         exact and moves or bool(products),
-        not (exact or underflows) and uses.needs_range(bounded=True),
+        faint and not (exact or underflows),
     )
 
 
@@ -137,6 +138,11 @@ class _Uses:
         )
         lowest = min(degrees.get(node, degree) for node in uses)
         return degree > 1 or divides or degree > max(lowest, 0)
+
+    def holds_steps(self) -> bool:
+        """Whether the learning rate scales it, down to where float16 is coarse."""
+        nodes = postorder([self.result])
+        return any(node.op == "hyper" and node.attr[0] == "lr" for node in nodes)
 
     def cancels(self) -> bool | str:
         """Whether its difference from another state is rooted or divided by. If only
