@@ -29,7 +29,7 @@ _TEMPLATES = {
     "shape": "at.shape",
     "ndim": "len(at.shape)",
     "numel": "float(at.shape.numel())",
-    "machine_eps": "weight_eps(at.dtype, group)",
+    "machine_eps": "torch.finfo(at.dtype).eps",
     "is_sparse": "at.sparse",
     "grad_factor": "at.grad_factor",
     "number": "number({0})",

@@ -152,7 +152,7 @@ def Own(
         (Format(BF16, "kahan"), {"mean", "power", "slow"}),
         (Format(F32, "nearest", INT8), {"mean", "power", "slow"}),
     ],
-    ids=str,
+    ids=lambda x: str(sorted(x) if isinstance(x, set) else x),
 )
 def test_a_users_states_are_found_from_the_equations(form, wide):
     found = dtypes(Own.build(), form)

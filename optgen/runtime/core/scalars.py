@@ -195,10 +195,3 @@ def evaluate(name: str, a: Value) -> Value:
         return float(getattr(math, name)(a))
     except (ValueError, OverflowError):
         return getattr(torch, name)(_exact(a)).item()
-
-
-def weight_eps(dtype: torch.dtype, group: dict[str, Any]) -> float:
-    """A spec's `machine_eps`. Weights that keep extra bits stand for float32's."""
-    if group.get("rounding") in ("kahan", "master"):
-        dtype = torch.promote_types(dtype, torch.float32)
-    return torch.finfo(dtype).eps
