@@ -32,6 +32,7 @@ test: $(VENV)/.tests
 	$(PYTEST)
 
 test-all: $(VENV)/.tests
+	$(PIP) --requirement requirements/wide.txt
 	OPTGEN_WIDE=1 $(PYTEST)
 
 lint: $(VENV)/.tests

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,14 +18,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_configure(config):
     config.addinivalue_line("markers", "inductor: fused really compiles in this test")
     config.addinivalue_line("markers", "wide: part of `make test-all` only")
+    config.addinivalue_line("markers", "one_in(n): `make test` runs every nth case")
     if os.environ.get("OPTGEN_REQUIRE_GPU") and not torch.cuda.is_available():
         raise pytest.UsageError("these tests need a CUDA GPU, and there is none")
 
 
 def pytest_collection_modifyitems(config, items):
-    wide = [] if WIDE else [item for item in items if item.get_closest_marker("wide")]
-    config.hook.pytest_deselected(items=wide)
-    items[:] = [item for item in items if WIDE or not item.get_closest_marker("wide")]
+    if WIDE:
+        return
+    seen, kept, left_out = Counter(), [], []
+    for item in items:
+        sample = item.get_closest_marker("one_in")
+        passed_over = sample and seen[item.function] % sample.args[0]
+        seen[item.function] += 1
+        wide = passed_over or item.get_closest_marker("wide")
+        (left_out if wide else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)

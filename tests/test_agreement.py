@@ -33,8 +33,18 @@ def assert_agreement(name, settings, variants, dtype, device, **more):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        # `make test` gives each spec one of the two 16-bit dtypes, in turn.
+        pytest.param(
+            name, dtype, marks=[pytest.mark.wide] * (dtype is DTYPES[2 + i % 2])
+        )
+        for i, name in enumerate(SPECS)
+        for dtype in DTYPES
+    ],
+    ids=str,
+)
 def test_implementations_agree_with_the_reference(name, dtype, device):
     settings = configurations(algorithm(name), optimizer_class(name), 4 if WIDE else 2)
     if dtype is not torch.float64 and not WIDE:
@@ -59,6 +69,7 @@ def test_capturable_agrees_with_the_reference_or_is_refused(name, device):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("name", SPECS)
+@pytest.mark.one_in(3)
 def test_fused_traces_whole(name):
     """The kernels are compiled with `fullgraph=True`, so a graph break would raise."""
     graphs = []

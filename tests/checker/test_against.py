@@ -92,6 +92,7 @@ def test_a_class_with_its_own_states_and_fewer_arguments_passes(against):
         "float32 only",
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_wrong_class_fails_at_its_first_wrong_step(right, wrong, step, against):
     assert right in ADAMW
     status, output = against("adamw", ADAMW.replace(right, wrong), *FEW)
@@ -102,6 +103,7 @@ def test_a_wrong_class_fails_at_its_first_wrong_step(right, wrong, step, against
 
 
 @pytest.mark.parametrize("factor, status", [(1, 0), (1.05, 1), (1.001, 1)])
+@pytest.mark.one_in(2)
 def test_a_long_step_fails_through_a_bfloat16_cast(factor, status, against):
     text = MUON.replace("FACTOR", str(factor))
     assert (

@@ -14,6 +14,7 @@ SAMPLE = ["AdamW", "Prodigy", "SOAP", *CHANCE.sample(sorted(SPECS), 5)]
 
 
 @pytest.mark.parametrize("name", dict.fromkeys(SAMPLE))
+@pytest.mark.one_in(3)
 def test_a_planted_error_is_caught_or_changes_nothing(name):
     checker = checker_for(name)
     mutants = list(candidates(checker.program))

@@ -90,6 +90,7 @@ def test_a_long_step_shows_in_the_run_with_the_casts_too(tmp_path):
     "name",
     [n if n in ("SOAP", "Muon", "Prodigy") else pytest.param(n, marks=pytest.mark.wide) for n in SPECS],
 )  # fmt: skip
+@pytest.mark.one_in(2)
 def test_a_right_optimizer_passes_with_all_of_it_reached(name):
     checker = checker_for(name)
     row = checked(name, checker.program)
@@ -151,6 +152,7 @@ RARE_TESTS = [
 
 
 @pytest.mark.parametrize("test", RARE_TESTS)
+@pytest.mark.one_in(2)
 def test_a_crash_in_a_rare_arm_is_reached(test, plant, tmp_path, capsys):
     plant(r"torch\.tanh\(|\.tanh_?\(", r"\g<0>1 / 0, ")
     if (
@@ -299,13 +301,15 @@ def test_a_nan_is_traced_to_its_input_and_equation(tmp_path, capsys):
 
 @pytest.mark.inductor
 def test_only_compiled_runs_stand_under_the_name_fused(monkeypatch, tmp_path, capsys):
-    compiled, compile_graph = [], torch._inductor.compile
+    from torch._inductor import compile_fx
 
-    def recording(graph, examples, options):
+    compiled, compile_graph = [], compile_fx.compile_fx
+
+    def recording(graph, examples, *rest, **keywords):
         compiled.extend(x.dtype for x in examples if isinstance(x, torch.Tensor))
-        return compile_graph(graph, examples, options)
+        return compile_graph(graph, examples, *rest, **keywords)
 
-    monkeypatch.setattr(torch._inductor, "compile", recording)
+    monkeypatch.setattr(compile_fx, "compile_fx", recording)
     text = "@optimizer\ndef Labelled(p, g, t, *, lr=0.1):\n    p = p - lr * g\n"
     status, output = verify(text, tmp_path, capsys, "--only", "fused")
     assert status == 0 and set(compiled) == {torch.float32}

@@ -15,9 +15,10 @@ from optgen.errors import OptgenError
 from optgen.optim._runtime.fused import torch_private
 from tests.compiler.helpers import assert_agrees, load
 from tests.compiler.random_specs import mutated, random_settings, random_spec
+from tests.support import WIDE
 
 EXAMPLES = int(os.environ.get("OPTGEN_FUZZ_EXAMPLES", 8))
-COMPILED = int(os.environ.get("OPTGEN_FUZZ_COMPILED", 3))
+COMPILED = int(os.environ.get("OPTGEN_FUZZ_COMPILED", 3 if WIDE else 1))
 SEED = int(os.environ.get("OPTGEN_FUZZ_SEED", 0))
 RANDOMS = st.randoms(use_true_random=True)
 SETTINGS = RANDOMS.map(random_settings)

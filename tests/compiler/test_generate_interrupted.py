@@ -106,6 +106,7 @@ def update(tmp_path_factory):
     "name, mode",
     [("SIGINT", "again"), ("SIGTERM", "once"), ("SIGINT", "failing"), ("SIGTERM", "failing")],
 )  # fmt: skip
+@pytest.mark.one_in(3)
 def test_a_signal_at_any_point_leaves_the_old_folder_or_the_new(update, name, mode):
     trees = [tree(out) for out in update.stopped(name, mode)]
     whole = [update.old] if mode == "failing" else [update.old, update.new]
@@ -115,6 +116,7 @@ def test_a_signal_at_any_point_leaves_the_old_folder_or_the_new(update, name, mo
 
 @needs_fork
 @pytest.mark.parametrize("mode", ["once", "failing"])
+@pytest.mark.one_in(2)
 def test_the_next_run_mends_what_a_killed_one_left(update, mode):
     folders = update.stopped("SIGKILL", mode)
     for out in folders:

@@ -68,7 +68,7 @@ RUNTIME_FOLDERS = {
     "native_triton": "core stages",
     "native": "core native_c native_triton",
     "optimizer": "extras low_memory sharded",
-    "combined": "core",
+    "combined": "core extras",
     "__init__": "",
 }
 """What each folder of the runtime imports of the others."""

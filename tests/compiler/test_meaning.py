@@ -61,9 +61,9 @@ CASES = {
         q = p - 0.01 * (g @ g.T @ g)
         if t > 1:
             q = 0.5 * q
-        p = q
+        p, m, v = q, v, m
         """,
-        lambda p, g, t, m, v: ((p - 0.01 * (g @ g.T @ g)) / (2 if t > 1 else 1), m, v),
+        lambda p, g, t, m, v: ((p - 0.01 * (g @ g.T @ g)) / (2 if t > 1 else 1), v, m),
     ),
     "a swap": (
         "m, v = v + g, m; p = p - m * v",

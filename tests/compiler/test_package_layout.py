@@ -57,6 +57,7 @@ def test_a_package_gets_only_the_runtime_that_it_uses(name, only, more, out):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.wide
 def test_the_runtime_follows_the_modules_that_come_and_go(out, tmp_path):
     spec = spec_file(tmp_path, PLAIN)
     assert optgen("generate", "lamb", "--only", "fused", "--out", out) == 0

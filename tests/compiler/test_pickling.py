@@ -58,6 +58,7 @@ def assert_survives(spec):
 
 
 @pytest.mark.parametrize("name", SPECS)
+@pytest.mark.one_in(5)
 def test_the_catalogue_generates_the_same_source_once_loaded(name):
     assert_survives(SPECS[name])
 

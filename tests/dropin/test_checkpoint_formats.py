@@ -77,7 +77,7 @@ def test_a_whole_or_offloaded_state_dict_takes_a_state_dtype(option):
     assert saved["param_groups"][0]["state_dtype"] == "int8"
 
 
-@pytest.mark.parametrize("name", ["int8", "torch.int8", "bfloat16", "half"])
+@pytest.mark.parametrize("name", ["int8", "torch.int8", "bfloat16", "double"])
 def test_a_dtype_by_name(name):
     optimizer = run(1, state_dtype=name)
     dtype = getattr(torch, name.removeprefix("torch."))

@@ -36,7 +36,7 @@ def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     found, launches = {}, [None]
-    launch, call = triton_kernels.launch_program, triton_kernels.TritonKernels.__call__
+    launch, call = triton_kernels.launch_program, triton_kernels.TritonKernels.launch
 
     def compile_and_interpret(program, tiles, arguments, device):
         kernel = triton_kernel(program, False).warmup(
@@ -58,7 +58,7 @@ def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
     monkeypatch.setattr(triton_kernels, "launch_program", compile_and_interpret)
     monkeypatch.setattr(
         triton_kernels.TritonKernels,
-        "__call__",
+        "launch",
         lambda self, x: (launches.append(x), call(self, x)),
     )
     return compiled

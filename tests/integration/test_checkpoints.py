@@ -90,6 +90,7 @@ def spec_resumes(name, folder):
 
 
 @pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.one_in(2)
 def test_two_ranks_resume_on_two_and_on_one(pair, name, tmp_path):
     pair(spec_resumes, name, tmp_path)
 

@@ -60,6 +60,7 @@ def test_nearest_loses_them():
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.one_in(2)
 def test_inductor_really_rounds(rounding):
     moved = distance_moved(
         torch.bfloat16, 1.0, weight_decay=0, rounding=rounding, implementation="fused"

@@ -119,7 +119,13 @@ def test_adamw_takes_at_most_027_of_its_bytes():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    "implementation",
+    [
+        pytest.param(x, marks=[pytest.mark.wide] * (x == "fused"))
+        for x in IMPLEMENTATIONS
+    ],
+)
 @pytest.mark.parametrize(
     "dtype, keywords",
     [
@@ -137,6 +143,7 @@ def test_a_step_makes_no_full_size_copy(dtype, keywords, implementation):
 
 
 @pytest.mark.parametrize("name", SPECS)
+@pytest.mark.one_in(3)
 def test_every_spec_trains_alike_in_8_bits(name):
     (shape,) = shapes_for(name, [(64, 65)])
     for implementation in IMPLEMENTATIONS if WIDE else ("native",):

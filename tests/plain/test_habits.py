@@ -351,6 +351,7 @@ ValueError map zip results SimpleNamespace _load""".split()
 
 
 @pytest.mark.parametrize("role", ["hyperparameter", "state", "local"])
+@pytest.mark.one_in(3)
 def test_any_name_is_an_ordinary_name(role, tmp_path):
     names = NAMES + OUR_NAMES
     declared, lines = [], []

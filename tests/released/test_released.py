@@ -37,10 +37,16 @@ PAGES = "commands distributed from-torch language memory patches peers performan
 QUICK_PAGES = ("from-torch", "language")
 
 
+CORRECTED = {"Shampoo": 1e-4}
+"""Specs whose equations have been corrected since, with how far that moves a weight:
+a hundredth of one step. Shampoo's floor under its eigenvalues now follows their size."""
+
+
 def assert_continues(optimizer, folder, label):
     later = torch.load(folder / f"{label}.later")
+    limit = CORRECTED.get(type(optimizer).__name__, 0)
     torch.testing.assert_close(
-        produce.advance(optimizer, range(2, 4)), later, rtol=0, atol=0, msg=label
+        produce.advance(optimizer, range(2, 4)), later, rtol=0, atol=limit, msg=label
     )
 
 

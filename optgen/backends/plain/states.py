@@ -100,7 +100,13 @@ def dtype_of(traits: Traits, slot: Slot) -> str | None:
         return f"torch.promote_types(param.dtype, torch.{asked or 'float32'})"
     wide = [f"group[{needs.precise!r}]"] if needs.precise else []
     wide += ["param.dtype is torch.half"] if "float16" in needs.avoids else []
-    return f"torch.float if {' or '.join(wide)} else param.dtype" if wide else None
+    # A switch may be on beside float64 or complex weights too.
+    wider = (
+        "torch.promote_types(param.dtype, torch.float)"
+        if needs.precise
+        else "torch.float"
+    )
+    return f"{wider} if {' or '.join(wide)} else param.dtype" if wide else None
 
 
 class Allocation:
