@@ -220,10 +220,9 @@ class BackwardSteps:
 
 def _check_member(member: Any) -> None:
     name = type(member).__name__
-    if not isinstance(member, CoreOptimizer):
-        raise ValueError(
-            f"{name} cannot step inside backward: it is not generated"
-        )  # noqa: TRY004 (the optimizer's kind is no argument's type)
+    is_generated = isinstance(member, CoreOptimizer)
+    if not is_generated:
+        raise ValueError(f"{name} cannot step inside backward: it is not generated")
     rule = rule_of(member)
     if rule.totals or any(info in rule.small for info in rule.shared):
         raise ValueError(
