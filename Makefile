@@ -87,7 +87,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.plain
 	$(BIN)/python -m benchmarks.bandwidth
 	$(BIN)/python -m benchmarks.scaling
-	$(BIN)/python -m benchmarks.peers --plot docs/adamw.png
+	$(BIN)/python -m benchmarks.peers --plot build/adamw.png
 	$(BIN)/python -m benchmarks.low_memory
 	$(BIN)/python -m benchmarks.sharded
 

@@ -12,6 +12,8 @@ import optgen.optim
 from tests.support import ROOT
 from tests.test_docs import BLOCK, PAGES
 
+AS_IN_A_NOTEBOOK = ["--allow-redefinition", "--disable-error-code=no-redef"]
+"""A page's examples are joined into one script, and may each use a name anew."""
 MISSPELT = """
 import torch
 from optgen.optim import AdamW
@@ -41,7 +43,11 @@ def project(tmp_path_factory):
         script = "\n".join(x for x in blocks if not x.startswith("# file:"))
         (folder / f"{page.stem.replace('-', '_')}_page.py").write_text(script)
     (folder / "misspelt.py").write_text(MISSPELT)
-    settings = {"extraPaths": ["site"], "include": [], "reportMissingImports": False}
+    # Some pages import what they have just generated, and torch exports too few names.
+    settings = dict.fromkeys(
+        ["reportMissingImports", "reportPrivateImportUsage"], False
+    )
+    settings["extraPaths"] = ["site"]
     (folder / "pyrightconfig.json").write_text(json.dumps(settings))
     return folder
 
@@ -50,7 +56,12 @@ def project(tmp_path_factory):
 @pytest.mark.parametrize(
     "command",
     [
-        ["mypy", "--ignore-missing-imports", "--follow-imports=silent"],
+        [
+            "mypy",
+            "--ignore-missing-imports",
+            "--follow-imports=silent",
+            *AS_IN_A_NOTEBOOK,
+        ],
         ["pyright", "--pythonpath", sys.executable],
     ],
     ids=lambda command: command[0],

@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optgen.errors import SpecError
 from optgen.language.source import Source
+
+if TYPE_CHECKING:
+
+    class _InEquations(Any):  # type: ignore[misc]
+        """Within a spec, an argument with such a default is a tensor or a number."""
+
+else:
+    _InEquations = object
 
 
 def _require(value: Any, what: str, allowed: tuple[Any, ...]) -> None:
@@ -22,7 +30,7 @@ def _check_start(key: Any, init: Any) -> None:
 
 
 @dataclass(frozen=True)
-class State:
+class State(_InEquations):
     """A tensor kept under `key` in `optimizer.state[p]`.
 
     Args:
@@ -62,7 +70,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Shared:
+class Shared(_InEquations):
     """One number for the whole optimizer, kept under `key` in every group.
 
     With `init=True` or `False` it is a mode, which only methods may set.
