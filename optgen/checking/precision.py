@@ -1,6 +1,7 @@
 """Holds runs in narrow formats to float32's, on the gradients of a small network."""
 
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -98,7 +99,9 @@ class Trial:
     def _optimizer(self, form: Format, params: list[Tensor]) -> Any:
         chosen = {"rounding": form.rounding, "state_dtype": form.state_dtype}
         chosen |= {"rounding_seed": 0, "implementation": "foreach"}
-        return self.cls(params, **self.settings | chosen)
+        with warnings.catch_warnings():  # Formats that reach no tensor are tried too.
+            warnings.filterwarnings("ignore", ".* has no effect, as ")
+            return self.cls(params, **self.settings | chosen)
 
     def storages(self, form: Format) -> dict[str, Storage]:
         """Those of the states that a step keeps, and under "" the weights'."""
