@@ -58,6 +58,20 @@ def test_a_gradient_may_be_its_parameter_or_a_state():
     assert_same(*optimizers)
 
 
+def test_gradients_may_stay_in_place_for_some_steps_and_then_move():
+    optimizers = beside_torch(lambda: random_tensors([(40,), (4, 5)]))
+    for each in optimizers:
+        retired = []
+        for step in range(9):
+            for p in each.param_groups[0]["params"]:
+                if step % 3 == 0:
+                    retired.append(p.grad)
+                    p.grad = torch.empty_like(p)
+                p.grad.copy_(p.detach() - step)
+            each.step()
+    assert_same(*optimizers)
+
+
 def test_it_follows_moved_tensors_and_keeps_none_alive():
     optimizers = beside_torch(lambda: random_tensors([(40,)] * 5))
     for each in optimizers:

@@ -1,6 +1,7 @@
 """What training loops do around a step: closures, schedulers, scalers, hooks, compiling."""
 
 import copy
+import importlib
 
 import numpy
 import pytest
@@ -216,6 +217,29 @@ def test_step_hooks_run_once_around_the_step(implementation):
         register(lambda *_: log.append(torch.equal(p, start)))
     take_steps(optimizer, range(1))
     assert log == [True, False]
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("for_all", [False, True])
+def test_any_one_hook_runs_from_the_next_step_until_it_is_removed(when, for_all):
+    optimizer, log = fresh("SGD", None), []
+    take_steps(optimizer, range(2))
+    register = getattr(optimizer, f"register_step_{when}_hook")
+    if for_all:
+        module = importlib.import_module("torch.optim.optimizer")
+        register = getattr(module, f"register_optimizer_step_{when}_hook")
+    with register(lambda stepped, *_: log.append(stepped)):
+        take_steps(optimizer, range(1))
+    take_steps(optimizer, range(1))
+    assert log == [optimizer]
+
+
+def test_the_profiler_sees_the_step():
+    optimizer = fresh("SGD", None)
+    take_steps(optimizer, range(2))
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in {event.name for event in profile.events()}
 
 
 def test_a_subclass_can_wrap_the_step():

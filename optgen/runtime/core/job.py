@@ -110,7 +110,8 @@ class Job:
             count_versions(self.params + [x[key] for x in self.entries for key in keys])
 
     def mark_written(self) -> None:
-        """Tells autograd that a kernel has written the operands."""
+        """Tells autograd that a kernel writes the operands. It is quickest before the
+        kernel, which drives the tensors' headers out of the cache."""
         count = len(self.sizes)
         stop = (2 + self.batch.operand_keys) * count
         count_versions(self.tensors[:count] + self.tensors[2 * count : stop])

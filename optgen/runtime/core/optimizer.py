@@ -20,7 +20,12 @@ from .rule import Rule
 from .saving import write_checkpoint
 from .states import ParamStates
 from .terms import Entry
-from .torch_private import has_step_pre_hooks, is_flattened, outside_dynamo
+from .torch_private import (
+    has_step_pre_hooks,
+    hooked_when_needed,
+    is_flattened,
+    outside_dynamo,
+)
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 StateDtype = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
@@ -73,6 +78,7 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     engine = Overridable(engine_of)
     rule: ClassVar[Rule]
+    profile_hook_step = staticmethod(hooked_when_needed)
     __had_matrices = False
 
     def __init__(self, params: Params, /, **arguments: Any) -> None:

@@ -6,6 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -33,6 +37,27 @@ def outside_dynamo(function: _Function) -> _Function:
     def call(*arguments: Any) -> Any:
         running = torch.compiler.is_compiling() or callback() is not None
         return (disabled if running else function)(*arguments)
+
+    return call  # type: ignore[return-value]
+
+
+def hooked_when_needed(step: _Function) -> _Function:
+    """`step` in torch's wrapper for hooks and profilers, which is passed by while there
+    are none. On a small model it would take a third of the step's time."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+    profiling = torch._C._autograd._profiler_enabled
+
+    @functools.wraps(step)
+    def call(optimizer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        watched = (
+            torch.compiler.is_compiling()
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or profiling()
+        )
+        return (hooked if watched else step)(optimizer, *arguments, **keywords)
 
     return call  # type: ignore[return-value]
 

@@ -92,12 +92,17 @@ class _BatchSlots:
         self.unbuilt: set[_SlotKernel] = set()
         self._row_major: bool | None = None
         self._aliases: dict[Hashable, list[Tensor]] = {}
+        self._gradient_addresses: list[int] = []
 
-    def flatten(self, grads: list[Tensor]) -> Callable[[Tensor], Tensor]:
-        """The quickest way to flat views of the gradients, whose strides do not change."""
+    def flat_gradients(self, grads: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        """Aliases for gradients that lie where the last step's did; else new views."""
+        if addresses == self._gradient_addresses:
+            return self.aliases(GRAD, grads)
+        self._gradient_addresses = addresses
+        self._aliases.pop(GRAD, None)
         if self._row_major is None:
             self._row_major = all(x.is_contiguous() for x in grads)
-        return torch.flatten if self._row_major else flat
+        return list(map(torch.flatten if self._row_major else flat, grads))
 
     def aliases(self, key: Hashable, tensors: list[Tensor]) -> list[Tensor]:
         """Flat tensors over the same memory. A view takes as long to make as a small
@@ -138,6 +143,7 @@ class SlotKernels(TorchKernels):
             unbuilt.add(kernel)
             warn_uncompiled(error)
 
+        job.mark_written()
         count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
         scalars = table.unbind() if self.varying else [table[0]] * count
         columns = [
@@ -152,7 +158,6 @@ class SlotKernels(TorchKernels):
         width = SLOTS * len(kernel.padding)
         for start in range(0, len(arguments), width):
             function(arguments[start : start + width])
-        job.mark_written()
 
     def _flat(self, key: Hashable, tensors: list[Tensor] | None) -> Sequence[Any]:
         job, kept = self.job, self.job.batch.memo(_BatchSlots)
@@ -166,4 +171,6 @@ class SlotKernels(TorchKernels):
         fingerprint = job.batch.fingerprint
         if not fingerprint or fingerprint.gradient_is_state:
             return [flat(x.clone()) for x in tensors]
-        return list(map(flat if job.adapted else kept.flatten(tensors), tensors))
+        if job.adapted:
+            return list(map(flat, tensors))
+        return kept.flat_gradients(tensors, fingerprint.gradient_addresses)

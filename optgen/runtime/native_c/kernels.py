@@ -86,9 +86,9 @@ class CKernels:
             call = _Call(*self._libraries(job, storages), launch)
             if not job.adapted:
                 self._calls[stage] = call
-        call.run(launch)
         if stage.stores:
             job.mark_written()
+        call.run(launch)
 
     def _libraries(
         self, job: Job, storages: Sequence[Storage | None]
