@@ -73,6 +73,17 @@ OWN_SPECS = {
         def Trial(p, g, t, *, lr=0.1):
             p = p - lr * sign(g)
     """,
+    "light, with numbers that differ by parameter and states that trade places": """
+        @optimizer(step=None, sparse="also")
+        def Trial(p, g, t, a=State("a"), b=State("b", init=lambda p: p), *, lr=0.1, on=False):
+            rate = lr / (1 + ndim(p))
+            old = p
+            if on:
+                share = 1 if first(a) else 0.5
+                g = g + share * (a - b)
+                a, b = b, old
+            p = old - rate * g
+    """,
     "choices that a counter makes": """
         @optimizer
         def Trial(p, g, t, m=State("m"), n=State("n", shape="scalar"), *, lr=0.1):

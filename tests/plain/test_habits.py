@@ -346,7 +346,21 @@ def test_methods_do_what_the_full_classes_do(dtype, tmp_path):
             assert_same_bits(*pair)
 
 
-OUR_NAMES = """param stored states keys dtype dims new shared given defaults math copy
+@pytest.mark.parametrize("odd", ["gradient", "state"])
+def test_a_light_step_widens_a_16_bit_tensor_beside_float32_weights(odd):
+    p, grad, buffer = random_tensors([(64,)] * 3, dtype=torch.float32)
+    grad, buffer = grad.bfloat16(), buffer.bfloat16()
+    expected = p - (0.9 * buffer.float() - grad.float() / 3)
+    settings = {"lr": 1, "momentum": 0.9, "dampening": 2 / 3, "maximize": True}
+    optimizer = plain_class("SGD")([p], foreach=False, **settings)
+    p.grad_dtype = None
+    p.grad = grad if odd == "gradient" else grad.float()
+    optimizer.state[p]["momentum_buffer"] = buffer if odd == "state" else buffer.float()
+    optimizer.step()
+    torch.testing.assert_close(p, expected)
+
+
+OUR_NAMES = """entries ready param stored states keys dtype dims new shared given defaults math copy
 ValueError map zip results SimpleNamespace _load""".split()
 
 

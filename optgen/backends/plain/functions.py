@@ -28,6 +28,7 @@ def step_function(traits: Traits, implementation: str) -> str:
         g=writer.variable(algorithm.grad),
         t=numbers(make("step")).text,
         numbers=numbers.lines(),
+        numbers_vary=bool(names_read(numbers.lines()) & {"param", "new"}),
         states=states,
         equations=equations,
         reads_gradient=algorithm.grad in traits.variables_read,

@@ -48,6 +48,8 @@ class Numbers:
         """What the enclosing `if`s have found to hold."""
         self.shaped_like = "_real(param)" if traits.complex else "param"
         self.options_are_arguments = False
+        self.reads_in_place = False
+        """Whether a hyperparameter is read from the group at each use, with no name."""
         self._hypers = {h.name: h for h in traits.program.hyperparameters}
         self._read: dict[str, str] = {}
         self._parts: dict[str, dict[int, str]] = {}
@@ -143,7 +145,8 @@ class Numbers:
         local, value = self.names.of(("hyper", name), name), self._entry(name)
         # A tensor, as a learning rate may be, is read here.
         value = f"float({value})" if self._holds_numbers(name) else value
-        if self.traits.is_read_once(name) and self.ranges.checked:
+        in_place = self.reads_in_place or self.traits.is_read_once(name)
+        if in_place and self.ranges.checked:
             return Code(value)
         self._read[name] = f"{local} = {value}"
         return Code(local)

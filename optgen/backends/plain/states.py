@@ -114,6 +114,7 @@ class Allocation:
 
     def __init__(self, traits: Traits) -> None:
         self.traits, self.numbers = traits, Numbers(traits)
+        self.numbers.reads_in_place = traits.light
         self._dtypes = {dtype_of(traits, slot) for slot in traits.states} - {None}
         self.has_locals = False
         """Whether `lines` set names, which in `step` could hide its own."""

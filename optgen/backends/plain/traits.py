@@ -27,7 +27,8 @@ from optgen.language.declarations import State
 KEYWORDS = ("maximize", "foreach", "fused", "implementation")
 """The common keywords that a plain class takes."""
 _LOCALS = """group param params state states stored keys dtype dims new shared grads
-originals results defaults self implementation foreach fused maximize state_dtype given""".split()
+originals results defaults self implementation foreach fused maximize state_dtype given
+entries ready""".split()
 _GLOBALS = "torch math copy functools Any Callable Iterable NamedTuple SimpleNamespace Tensor".split()
 
 
@@ -86,6 +87,10 @@ class Traits:
         self.reduces = self.reach != "element" or self.totals
         self.needs_elements = self.reduces or not ops.isdisjoint(SHAPE_FACTS)
         """Whether a parameter with no elements must be passed over."""
+        may_keep_nothing = all(slot.exists is not TRUE for slot in self.states)
+        heavy = self.reduces or self.step or self.sparse == "only"
+        self.light = may_keep_nothing and not (heavy or algorithm.small_slots)
+        """Whether a step may be so few operations that a call for each parameter shows."""
         self.group_keys = (
             *interface.group_keys(algorithm),
             *(slot.stored.key for slot in algorithm.slots if slot.shared),
@@ -112,7 +117,9 @@ class Traits:
             if arg.args[0].attr[0] == hyperparameter
         ]
         plain = hyperparameter not in self.nullable
-        return plain and [node.kind for node in readers] == [Kind.PARAM]
+        return (
+            plain and not self.light and [node.kind for node in readers] == [Kind.PARAM]
+        )
 
     @functools.cached_property
     def used_as_numbers(self) -> set[str]:
