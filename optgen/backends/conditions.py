@@ -50,7 +50,7 @@ class Conditions:
         return found[root]
 
     def restated(self, node: Node) -> Node:
-        """A guard as the spec's own tests, joined by `and` or by `or`, where it can be."""
+        """A guard as the spec's own tests, joined by `and` and `or`, where it can be."""
         if node.type is not Type.BOOL or node.op not in (*LOGIC, "where"):
             return node
         if node not in self._restated:
@@ -58,32 +58,66 @@ class Conditions:
             with contextlib.suppress(SpecError):
                 for test in [*self._tests, node]:  # Orders the atoms as the spec does.
                     guard = self._guards.of(test)
-                if tests := self._factors(guard):
-                    result = _joined("logical_and", tests)
-                elif tests := self._factors(self._guards.negate(guard)):
-                    result = _joined("logical_or", list(map(negated, tests)))
-                else:
-                    result = with_args(node, map(self.restated, node.args))
+                result = self._shortest(guard) or with_args(
+                    node, map(self.restated, node.args)
+                )
             self._restated[node] = self._restated.setdefault(result, result)
         return self._restated[node]
 
-    def _factors(self, guard: Node) -> list[Node]:
-        """Tests that all hold exactly where `guard` does, if there are such."""
-        guards, own = self._guards, atoms(guard)
+    def _shortest(self, guard: Node) -> Node | None:
+        """`guard` as the cases in which it holds, or as those in which it fails."""
+        holds, fails = self._cases(guard), self._cases(self._guards.negate(guard))
+        if guard in (TRUE, FALSE) or not (holds or fails):
+            return None
+        if holds and (not fails or _length(holds) <= _length(fails)):
+            return _joined("logical_or", [_all(case) for case in holds])
+        return _all([_ruled_out(case, alone=len(fails) == 1) for case in fails])
+
+    def _cases(self, guard: Node) -> list[list[Node]]:
+        """Lists of tests, such that `guard` holds where all of one list do. Empty if
+        they would take more tests than the guard has atoms."""
+        guards, own = self._guards, atoms(guard)[::-1]
         # Several tensors in one test could hide that the switches alone rule it out.
         whole = [test for test in self._tests if not self.may_be_tensor(test)]
         tests = [t for t in [*whole, *own] if set(atoms(guards.of(t))) <= set(own)]
         tests.sort(key=lambda test: -len(atoms(guards.of(test))))
-        implied = [
-            test
-            for test in dict.fromkeys([*tests, *map(negated, tests)])
-            if guards.both(guard, guards.of(negated(test))) is FALSE
-        ]
-        for test in implied[::-1]:
-            rest = [other for other in implied if other is not test]
-            if guards.of(_joined("logical_and", rest)) is guard:
-                implied = rest
-        return implied if guards.of(_joined("logical_and", implied)) is guard else []
+        cases: list[list[Node]] = []
+        rest, outside = guard, guards.negate(guard)
+        while rest is not FALSE and _length(cases)[0] < len(own):
+            case, point = [], rest
+            for test in tests:
+                fits = guards.both(point, guards.of(test)) is not FALSE
+                case.append(test if fits else negated(test))
+                point = guards.both(point, guards.of(case[-1]))
+            case = list(dict.fromkeys(case))
+            for test in case[::-1]:
+                fewer = [other for other in case if other is not test]
+                if guards.both(guards.of(_all(fewer)), outside) is FALSE:
+                    case = fewer
+            cases.append(case)
+            rest = guards.both(rest, guards.negate(guards.of(_all(case))))
+        # So could a tensor that stands both as itself and negated.
+        unknown = {test for case in cases for test in case if self.may_be_tensor(test)}
+        hides = not unknown.isdisjoint(map(negated, unknown))
+        is_short = _length(cases)[0] <= len(own)
+        return (
+            sorted(cases, key=len) if rest is FALSE and is_short and not hides else []
+        )
+
+
+def _length(cases: list[list[Node]]) -> tuple[int, int]:
+    return sum(map(len, cases)), len(cases)
+
+
+def _ruled_out(case: list[Node], alone: bool) -> Node:
+    """`not (a and b)`, or `not a or not b` where that saves a `not` or brackets."""
+    if alone or all(test.op in ("logical_not", "eq", "ne") for test in case):
+        return _joined("logical_or", list(map(negated, case)))
+    return negated(_all(case))
+
+
+def _all(tests: list[Node]) -> Node:
+    return _joined("logical_and", tests)
 
 
 def _joined(op: str, tests: list[Node]) -> Node:
