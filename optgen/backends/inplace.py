@@ -146,6 +146,11 @@ class InPlaceWriter(GraphWriter):
         """Names the targets in order, so that no name depends on the order of a set."""
         for step in body:
             if isinstance(step, Let):
+                hint = step.target.attr[0]
+                # A choice's value differs between its arms, and these others are too long.
+                keeps = hint.startswith(("choice#", "single#", "loop#", "total#"))
+                if is_made_up(hint) and not keeps:
+                    self.names.of(step.target, self._described(step.value, hint))
                 self.variable(step.target)
             elif isinstance(step, Branch):
                 self.name_targets(step.then + step.otherwise)
@@ -157,10 +162,6 @@ class InPlaceWriter(GraphWriter):
                 self._branch(step, after)
             elif isinstance(step, Let):
                 self.lines += [f"# {comment}" for comment in step.comments]
-                hint = step.target.attr[0]
-                # A choice is not named for its value, which differs between its arms.
-                if is_made_up(hint) and not hint.startswith(("choice#", "single#")):
-                    self.names.of(step.target, self._described(step.value, hint))
                 self._let(step, after)
 
     def _described(self, node: Node, otherwise: str) -> str:

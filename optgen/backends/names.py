@@ -31,7 +31,8 @@ _WORDS = {
     "ge": "{}_at_least_{}", "eq": "{}_is_{}", "ne": "{}_is_not_{}",
     "is_tensor": "{}_is_tensor", "transpose": "{}_T", "reshape": "{}_reshaped",
     "whole": "{}_matrix", "total": "total_{}", "number": "{}", "truth": "{}",
-    "spread": "{}", "lift": "{}", "cast": "{}_cast",
+    "spread": "{}", "lift": "{}", "cast": "{}_cast", "take": "{}_reordered",
+    "eigh": "eigh_of_{}", "qr": "qr_of_{}", "svd": "svd_of_{}",
 }  # fmt: skip
 _NEGATED = {"logical_or": "neither_{}_nor_{}", "logical_and": "not_both_{}_and_{}"}
 _AGAINST_ZERO = {"ne": "has_{}", "gt": "{}_is_positive"}

@@ -26,6 +26,8 @@ UNREADABLE = {
     "a number run into a name": r"\b(value\d+|__\d+|refined\d+)\b",
     "a part of a guard as a name": r"_part(_\d+)? =",
     "a line that the spec does not have": r"= value(\[\d\]|\n +[a-z_]+, )|, \w+ = value\n",
+    "a decomposition with no name": r"\bfactors(_\d+)?: Value =",
+    "a guard of nested choices": r"\n +\(\n +\(\n +\(\n",
     "a shape that says nothing": r"\b(value|factors|choice|shape)(_\d+)? = .*\.(check|unless)\(",
 }
 
