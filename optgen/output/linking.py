@@ -95,12 +95,16 @@ def _module(
 
 
 def _spare(name: str) -> str:
-    return f"_{name}_"
+    return f"_{name.strip('_')}_"  # A class would mangle two leading underscores.
 
 
 def _renamed(code: str, clashing: Collection[str], classes: list[str]) -> str:
     """Moves the names that a class needs out of its way, and gives each class its own."""
     names = {name: _spare(name) for name in clashing}
+    if (
+        "super" in names
+    ):  # Python tells a method its class only if it names one of these.
+        names["super"] = f"(__class__ and {_spare('super')})"
     names |= {class_placeholder(index): name for index, name in enumerate(classes)}
     lines = code.split("\n")
     tokens = list(tokenize.generate_tokens(io.StringIO(code).readline))
