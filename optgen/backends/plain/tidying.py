@@ -151,14 +151,27 @@ def _substituted(step: Step, old: Node, new: Node) -> Step:
     return dataclasses.replace(step, value=value)
 
 
+def _reworded(step: Step, old: Node, new: Node) -> Step:
+    """`step`, with `new` where its comments name `old`, which the code no longer has."""
+    before, now = (display_name(variable.attr[0]) for variable in (old, new))
+    word = re.compile(rf"(?<![\w.'\"]){re.escape(before)}(?![\w('\"=])")
+    if isinstance(step, Note):
+        return dataclasses.replace(step, equation=word.sub(now, step.equation))
+    if isinstance(step, Let):
+        comments = tuple(word.sub(now, comment) for comment in step.comments)
+        return dataclasses.replace(step, comments=comments)
+    return step
+
+
+def _with_target(text: str, old: Node, new: Node) -> str:
+    before, now = (f"{display_name(v.attr[0])} = " for v in (old, new))
+    return now + text.removeprefix(before) if text.startswith(before) else text
+
+
 def _retargeted(step: Step, old: Node, new: Node) -> Step | None:
     """`step`, setting `new` where it ends by setting `old`; None if it does not."""
     if isinstance(step, Let) and step.target is old:
-        before, now = (f"{display_name(v.attr[0])} = " for v in (old, new))
-        comments = tuple(
-            now + c.removeprefix(before) if c.startswith(before) else c
-            for c in step.comments
-        )
+        comments = tuple(_with_target(c, old, new) for c in step.comments)
         return dataclasses.replace(step, target=new, comments=comments)
     if not isinstance(step, Branch) or not step.then or not step.otherwise:
         return None
@@ -185,8 +198,17 @@ def _named_at_source(
             source = _retargeted(steps[place], old, new)
             if source is None:
                 return None
-            between = [_substituted(s, old, new) for s in steps[place + 1 : index]]
-            head = [*steps[:place], *remarks(_telling(copy)), source]
+            between = [
+                _reworded(_substituted(step, old, new), old, new)
+                for step in steps[place + 1 : index]
+            ]
+            head, above = steps[:place], place - 1
+            while above > 0 and _is_preparation(head[above]):
+                above -= 1
+            if head and isinstance(note := head[above], Note):
+                text = _with_target(note.equation, old, new)
+                head[above] = dataclasses.replace(note, equation=text)
+            head += [*remarks(_telling(copy)), source]
             return [*head, *between, *steps[index + 1 :]]
         if new in reads((steps[place],)) | targets((steps[place],)):
             break
