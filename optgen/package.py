@@ -1,6 +1,7 @@
 """`optgen generate`: what an output folder should hold for some spec files."""
 
 import ast
+import builtins
 import functools
 import os
 import shlex
@@ -96,11 +97,13 @@ def _support_version() -> str:
     )
 
 
-def _check_names(owners: dict[str, tuple[str, ...]]) -> None:
+def _check_names(owners: dict[str, tuple[str, ...]], all_plain: bool) -> None:
+    read = runtime_index.global_names(_package_init({}, False, all_plain))
+    needed = {*PACKAGE_NAMES, *(name for name in read if hasattr(builtins, name))}
     seen: dict[str, str] = {}
     for file, classes in owners.items():
         for name in classes:
-            if name in PACKAGE_NAMES:
+            if name in needed or name.startswith("__"):
                 raise OptgenError(
                     f"the package needs the name `{name}`; rename that spec of {file}"
                 )
@@ -136,7 +139,9 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         )
     classes = {f"{f.module}.py": tuple(s.name for s in f.specs) for f in spec_files}
     classes |= {name: stamp.classes for name, stamp in kept.items()}
-    _check_names(classes)
+    others = (read_text(options.out / name) or "" for name in kept)
+    all_plain = options.plain and all(map(_is_plain, others))
+    _check_names(classes, all_plain)
 
     on_runtime = [name for name, stamp in kept.items() if stamp.support]
     # By their imports, as a user may have renamed them.
@@ -152,7 +157,7 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         files |= _support_files(files | old_sources, options)
     elif on_runtime:
         staying |= {name for name, stamp in present.items() if not stamp.classes}
-    init = _package_init(classes, has_runtime=bool(version or on_runtime))
+    init = _package_init(classes, bool(version or on_runtime), all_plain)
     files["__init__.py"] = _stamped_common(init, "the specs of this package", options)
     ours = (name for name in present if name.partition("/")[0] in _FOLDERS)
     return dict.fromkeys(name for name in ours if name not in staying) | files
@@ -220,14 +225,19 @@ def _support_files(sources: dict[str, str], options: Options) -> dict[str, str]:
     }
 
 
-def _package_init(classes: dict[str, tuple[str, ...]], has_runtime: bool) -> str:
+def _is_plain(text: str) -> bool:
+    """By the command in a generated module's first comments."""
+    return " --out . --plain" in text.partition('\n"""')[0]
+
+
+def _package_init(
+    classes: dict[str, tuple[str, ...]], has_runtime: bool, all_plain: bool
+) -> str:
     names = sorted(name for defined in classes.values() for name in defined)
     modules = {
         module: sorted(classes[f"{module}.py"])
         for module in exported(file.removesuffix(".py") for file in classes)
     }
-    return _formatted(
-        render(
-            "package.py.jinja", modules=modules, classes=names, has_runtime=has_runtime
-        )
-    )
+    template = "plain/package.py.jinja" if all_plain else "package.py.jinja"
+    code = render(template, modules=modules, classes=names, has_runtime=has_runtime)
+    return _formatted(code)

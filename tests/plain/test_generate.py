@@ -11,7 +11,15 @@ from optgen.backends.plain.module import PLAIN_IMPORTS
 from optgen.compiler import plain_source
 from optgen.language.printing import equation_text
 from optgen.language.program import Equation, walk
-from tests.compiler.helpers import IMPORTS, PLAIN, PLAIN_FIRST_STEP, optgen, spec_file
+from tests.compiler.helpers import (
+    IMPORTS,
+    PLAIN,
+    PLAIN_FIRST_STEP,
+    first_step,
+    imported,
+    optgen,
+    spec_file,
+)
 from tests.compiler.test_vendoring import python, unseen  # noqa: F401
 from tests.plain.own_specs import OLD_VALUES, OWN_SPECS, SWAPPING
 from tests.support import ROOT, SPECS, algorithm
@@ -76,6 +84,52 @@ def test_a_file_holds_only_what_its_spec_needs(folders):
 def test_a_choice_by_a_number_is_pythons_own():
     source = plain_source([SPECS["ASGD"]], ["single", "foreach"])
     assert source.count("if mu == 1:") == 2 and "torch.where" not in source
+
+
+def test_a_comment_uses_the_names_that_its_code_has():
+    source = plain_source([SPECS["SOAP"]], ["single"])
+    assert "# Q_L = qr(take(product, order))[0]\n" in source
+    assert not re.search(r"order_\d|vectors_2|orthogonal", source)
+
+
+@pytest.mark.parametrize(
+    "form", [[], pytest.param(["--single-file"], marks=pytest.mark.wide)]
+)
+def test_the_init_only_exports_the_classes_unless_one_is_full(form, tmp_path):
+    def statements():
+        _, *body = ast.parse((tmp_path / "__init__.py").read_text()).body
+        return list(map(ast.unparse, body))
+
+    for name in ("lion", "sgd"):
+        assert optgen("generate", name, "--plain", "--out", tmp_path) == 0
+    imports = ["from .lion import Lion", "from .sgd import SGD"]
+    assert statements() == [*imports, "__all__ = ['SGD', 'Lion']"]
+    words = ["--only", "single", "--out", tmp_path]
+    assert optgen("generate", "sgd", *form, *words) == 0
+    full = statements()
+    assert optgen("generate", "lion", "--plain", *words) == 0
+    assert statements() == full and len(full) > 3
+
+
+@pytest.mark.parametrize(
+    "form", [["--plain"], [], pytest.param(["--single-file"], marks=pytest.mark.wide)]
+)
+def test_a_class_may_be_called_super(form, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    names, out = ["super", "_load"], tmp_path / f"named_{len(''.join(form))}"
+    text = "".join(PLAIN.replace("Plain", name) for name in names)
+    words = [spec_file(tmp_path, text), *form, "--only", "single", "--out", out]
+    assert optgen("generate", *words) == 0
+    for name in names:
+        cls = getattr(imported(out), name)
+        assert first_step(cls) == pytest.approx(PLAIN_FIRST_STEP)
+
+
+@pytest.mark.parametrize("name", ["dict", "__class__"])
+def test_a_name_that_would_break_the_package_is_refused(name, tmp_path, capsys):
+    spec = spec_file(tmp_path, PLAIN.replace("Plain", name))
+    assert optgen("generate", spec, "--only", "single", "--out", tmp_path / "out") == 1
+    assert f"needs the name `{name}`" in capsys.readouterr().err
 
 
 def test_each_equation_stands_in_each_implementation():
