@@ -45,8 +45,16 @@ _SAMPLE = (
 _MOST_SETTINGS = 3
 
 
+class Gradients(NamedTuple):
+    """For each kind, a matrix of first weights, and its gradient at each step."""
+
+    kinds: Sequence[str]
+    start: Tensor
+    steps: Tensor
+
+
 class Run(NamedTuple):
-    """Each has a matrix for each of `KINDS`."""
+    """Each has a matrix for each kind of gradient."""
 
     start: Tensor
     end: Tensor
@@ -58,7 +66,7 @@ class Run(NamedTuple):
 
 
 @functools.cache
-def _recorded() -> tuple[Tensor, Tensor]:
+def recorded() -> Gradients:
     """A language model's first weights, and its gradients at each step of training."""
     random = torch.Generator().manual_seed(0)
     start = torch.randn(4, WIDTH, WIDTH, generator=random, dtype=torch.float32) / 8
@@ -79,7 +87,7 @@ def _recorded() -> tuple[Tensor, Tensor]:
         # A loss that is summed over many tokens has gradients of such a norm.
         grad[2] *= 600 / grad[2].norm()
         grads.append(grad)
-    return start, torch.stack(grads)
+    return Gradients(KINDS, start, torch.stack(grads))
 
 
 class Trial:
@@ -91,9 +99,10 @@ class Trial:
         settings: Settings,
         opening: Sequence[str] = ("train",),
         steps: int = STEPS,
+        gradients: Gradients | None = None,
     ) -> None:
         self.cls, self.settings, self.opening = cls, settings, opening
-        self.steps = steps
+        self.steps, self.gradients = steps, gradients or recorded()
         self._runs: dict[object, Run] = {}
 
     def _optimizer(self, form: Format, params: list[Tensor]) -> Any:
@@ -123,7 +132,7 @@ class Trial:
         return self._runs[key]
 
     def _run(self, form: Format, seen: torch.dtype, storage: Storage) -> Run:
-        start, grads = (x.to(seen).to(form.weights) for x in _recorded())
+        start, grads = (x.to(seen).to(form.weights) for x in self.gradients[1:])
         params = [x.clone() for x in start]
         optimizer, key = self._optimizer(form, params), storage.extra_key("")
         for name in self.opening:
@@ -149,7 +158,7 @@ class Trial:
         spacing = limits.eps * (run.reach + limits.smallest_normal)
         if run.compensated:
             spacing = limits.eps * (spacing / 2 + limits.smallest_normal)
-        for index, kind in enumerate(KINDS):
+        for index, kind in enumerate(self.gradients.kinds):
             if not wide.reach[index].max() < limits.max:
                 continue
             step = (run.steps - spacing)[index].max() / wide.steps[index].max()

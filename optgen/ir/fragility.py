@@ -50,10 +50,10 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
     precise = any(map(uses.has_other_factor, products)) or uses.cancels()
     if precise is True:
         return Fragility(exact, precise=True)
-    underflows = not exact and uses.needs_range(bounded=False)
+    underflows = not exact and uses.needs_range(directly=True)
     avoids = {"float16": underflows, "int8": uses.compounds()}
-    moves = algorithm.results[state] is not state
-    faint = uses.needs_range(bounded=True) or uses.holds_steps()
+    moves = algorithm.results[state] is not state and uses.steers()
+    faint = uses.needs_range(directly=False) or uses.holds_steps()
     return Fragility(
         exact,
         tuple(name for name, found in avoids.items() if found),
@@ -118,23 +118,32 @@ class _Uses:
         } - set(_arms(self.result))
         self.reached = self._reached(lambda n: () if _clips(n) else n.args)
 
-    def _reached(self, operands: Callable[[Node], Iterable[Node]]) -> set[Node]:
-        found = {self.state}
+    def _reached(
+        self, operands: Callable[[Node], Iterable[Node]], directly: bool = True
+    ) -> set[Node]:
+        found, ends = {self.state}, self._ends if directly else ()
         for node in self.nodes:
-            if node not in self._ends and not found.isdisjoint(operands(node)):
+            if node not in ends and not found.isdisjoint(operands(node)):
                 found.add(node)
         return found
 
-    def needs_range(self, bounded: bool) -> bool:
+    def steers(self) -> bool:
+        """Whether the weights or another state read it."""
+        results = (x for k, x in self.algorithm.results.items() if k is not self.state)
+        return self.state in postorder(results, tensor_args)
+
+    def needs_range(self, directly: bool) -> bool:
         """Whether it holds squares, divides, or shrinks with the gradient and is then
         scaled back up. float16 underflows on all three, and overflows on the first.
-        Without `bounded`, uses such as its sign do not count: they make no step large.
+        `directly` leaves out the uses that make no step large: those such as its sign,
+        and those by way of another state.
         """
         degrees = _degrees(self.algorithm, self.nodes)
         degree = degrees.get(self.state, degrees[self.result])
         divides = any(n.op == "div" and n.args[1] in self.reached for n in self.nodes)
         uses = self._reached(
-            lambda n: () if _clips(n) or _is_bounded(n) and not bounded else n.args
+            lambda n: () if _clips(n) or _is_bounded(n) and directly else n.args,
+            directly,
         )
         lowest = min(degrees.get(node, degree) for node in uses)
         return degree > 1 or divides or degree > max(lowest, 0)

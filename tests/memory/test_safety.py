@@ -9,7 +9,7 @@ import torch
 from sympy import Abs, Max, sign, sqrt
 
 from optgen import State, optimizer
-from optgen.checking.precision import Format, Trial, shortfalls
+from optgen.checking.precision import Format, Gradients, Trial, recorded, shortfalls
 from optgen.checking.search import Request
 from optgen.checking.verification import verify
 from optgen.compiler import analyse, build_plain_class
@@ -43,8 +43,13 @@ VARIANTS = [
     ("RMSpropTF", CENTERED | {"momentum": 0.9}),
     ("SGD", {"momentum": 0.9}),
     ("Shampoo", {"momentum": 0.9}),
+    ("AdamWScheduleFree", {"lr": 1e-5}),
+    ("AdEMAMix", {"betas": (0.9, 0.999, 0.99)}),
+    ("LaProp", {"lr": 5e-7}),
+    ("RMSpropTF", {"centered": True, "alpha": 0.5}),
+    ("Yogi", {"eps": 1e-8, "initial_accumulator": 0}),
 ]
-"""Settings that bring other states, or use them in another way."""
+"""Settings that bring other states, use them in another way, or ask more of them."""
 NEEDS = [
     ("AdamW", {}, Format(F16), "exp_avg_sq", F16),
     ("AdamW", {}, Format(F32, "nearest", F16), "exp_avg", F16),
@@ -54,28 +59,33 @@ NEEDS = [
     ("RMSprop", CENTERED, Format(BF16), "grad_avg", BF16),
     ("Rprop", {}, Format(BF16, "kahan", INT8), "step_size", INT8),
     ("SGDScheduleFree", {}, Format(BF16, "kahan"), "z", BF16),
-    pytest.param(
-        "Muon",
-        {},
-        Format(BF16, "kahan"),
-        "momentum_buffer",
-        BF16,
-        marks=pytest.mark.wide,
-    ),
-    pytest.param(
-        "SOAP",
-        {},
-        Format(F32, "nearest", INT8),
-        "exp_avg",
-        INT8,
-        marks=pytest.mark.wide,
-    ),
 ]
-"""A state of each kind that is widened, and the dtype that it would have had."""
+"""Some states that are widened, and the dtype that each would have had."""
 
 
-def trial_of(name, settings):
-    return Trial(optimizer_class(name), required(name) | settings)
+def trial_of(name, settings, **options):
+    return Trial(optimizer_class(name), required(name) | settings, **options)
+
+
+def harsh_gradients():
+    """The same network's, under a summed loss, far from the loss, and in adapters."""
+    _, start, steps = recorded()
+    table, branch, _, head = range(4)
+    kinds = {
+        "huge gradients": (start[head], 3e3 * steps[:, head]),
+        "vanishing gradients": (start[branch], 1e-2 * steps[:, branch]),
+        "tiny gradients of weights from 0": (0 * start[branch], steps[:, branch]),
+        "rare rows of weights from 0": (0 * start[table], 1e-2 * steps[:, table]),
+    }
+    starts, grads = zip(*kinds.values(), strict=True)
+    return Gradients(list(kinds), torch.stack(starts), torch.stack(grads, 1))
+
+
+def trials_of(name):
+    """The whole sweep of one spec."""
+    for settings in [{}, *(each for spec, each in VARIANTS if spec == name)]:
+        for gradients in (recorded(), harsh_gradients()):
+            yield trial_of(name, settings, gradients=gradients)
 
 
 def faults(trial, formats):
@@ -83,11 +93,31 @@ def faults(trial, formats):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(
-    "name, settings", [*((name, {}) for name in SPECS), *VARIANTS], ids=str
-)
-def test_every_format_follows_float32(name, settings):
-    assert faults(trial_of(name, settings), FORMATS) == {}
+@pytest.mark.parametrize("name", SPECS)
+def test_every_format_follows_float32(name):
+    for trial in trials_of(name):
+        assert faults(trial, FORMATS) == {}, trial.settings
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("ignore:state_dtype puts")
+@pytest.mark.parametrize("name", SPECS)
+def test_every_widened_state_needs_it(name):
+    """Each dtype that a state is kept from breaks a criterion somewhere in the sweep."""
+    needed = {}
+    for trial, dtype, weights in itertools.product(
+        trials_of(name), (F16, BF16, INT8), (Format(BF16, "kahan"), Format(F32))
+    ):
+        compensated, kept = weights.rounding == "kahan", trial.storages(weights)
+        for info in trial.cls.rule.states:
+            widened = not info.bears(
+                dtype, {"centered": False} | trial.settings, compensated
+            )
+            form = weights._replace(state_dtype={info.key: dtype})
+            if widened and info.key in kept and not needed.get((info.key, dtype)):
+                if trial.storages(form)[info.key].dtype is dtype:
+                    needed[info.key, dtype] = bool(list(trial.faults(form)))
+    assert [each for each, need in needed.items() if not need] == []
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Prodigy"])
@@ -115,6 +145,8 @@ def dtypes(cls, form, **settings):
         ("AdamW", Format(BF16), "exp_avg exp_avg_sq", BF16),
         ("AdamW", Format(BF16, "kahan"), "exp_avg exp_avg_sq", BF16),
         ("AdamW", Format(F16, "kahan", INT8), "exp_avg exp_avg_sq", INT8),
+        ("ASGD", Format(BF16, "kahan"), "ax", BF16),
+        ("SGD", Format(F16, "kahan"), "momentum_buffer", F16),
         ("CAME", Format(BF16, "kahan", INT8), "exp_avg", INT8),
         ("Prodigy", Format(BF16, "kahan", INT8), "exp_avg", INT8),
         ("Prodigy", Format(BF16, "kahan"), "p0", BF16),
@@ -126,7 +158,8 @@ def dtypes(cls, form, **settings):
     ids=str,
 )
 def test_the_other_states_stay_narrow(name, form, keys, dtype):
-    found = dtypes(optimizer_class(name), form, **required(name))
+    settings = {"momentum": 0.9} if name == "SGD" else required(name)
+    found = dtypes(optimizer_class(name), form, **settings)
     assert {found[key] for key in keys.split()} == {dtype}
 
 
@@ -142,6 +175,8 @@ def Own(
     speed = 0.9 * speed + g / (sqrt(Max(power - mean**2, 0)) + peak + 1e-8)
     p = p - lr * speed
     slow = slow + 0.5 * (p - slow)
+    if t % 5 == 0:
+        p = slow
 
 
 @pytest.mark.parametrize(
