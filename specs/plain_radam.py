@@ -1,6 +1,6 @@
 from sympy import sqrt
 
-from optgen import State, optimizer
+from optgen import Peer, State, optimizer
 from optgen.specs.adam import check_adam_arguments
 from optgen.specs.radam import rectification
 
@@ -8,6 +8,7 @@ from optgen.specs.radam import rectification
 @optimizer(
     paper="Liu et al., On the Variance of the Adaptive Learning Rate and Beyond, arXiv:1908.03265",
     follows="dassl.optim.radam.PlainRAdam",
+    peer=Peer(outside=("degenerated_to_sgd",)),
     keywords="",
 )
 def PlainRAdam(

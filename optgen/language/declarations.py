@@ -93,6 +93,7 @@ class Peer:
         flat: States that are flattened there, or are one number for all elements.
         unused: Keys of states and groups that are dropped.
         only: For a setting, the one value with which its runs can be continued.
+        outside: Switches that its groups lack, and which a loading optimizer so keeps.
     """
 
     in_group: Mapping[str, str] = field(default_factory=dict)
@@ -100,9 +101,10 @@ class Peer:
     flat: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
     only: Mapping[str, Any] = field(default_factory=dict)
+    outside: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("flat", "unused"):
+        for name in ("flat", "unused", "outside"):
             if not _are_keys(getattr(self, name)):
                 raise SpecError(f"`{name}` must be a tuple of keys")
         constant = (type(None), bool, int, float, str)

@@ -18,6 +18,7 @@ class PeerLayout:
     flat: Sequence[str] = ()
     unused: Sequence[str] = ()
     only: Mapping[str, Any] = field(default_factory=dict)
+    outside: Sequence[str] = ()
 
     def made(self, group: Group, entries: Sequence[Any]) -> bool:
         """Whether the peer saved these, as far as a count in their group shows it."""
