@@ -1,6 +1,9 @@
 """What a checkpoint holds, and whose memory settings hold when it is loaded."""
 
+import argparse
 import copy
+import dataclasses
+import decimal
 import enum
 import json
 import pathlib
@@ -21,6 +24,14 @@ from tests.support import make, params_of, random_tensors, take_steps
 
 class Part(enum.Enum):
     BODY = "body"
+    HEAD = "head"
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    calls: int
+    part: Part = Part.BODY
+    shape: object = abs
 
 
 def run(steps=0, dtype=torch.float32, name="AdamW", **settings):
@@ -61,6 +72,29 @@ def test_saved_groups_are_plain_data(settings):
     assert groups[0]["more"] == {"a": [{"b": 1}]} and groups[0]["layers"] == [1]
     assert_go_on_alike(first, resume(first, second))
     assert second.param_groups[0].items() >= tags.items()
+
+
+def test_a_users_records_are_saved_as_data_and_come_back():
+    def tags(calls, part):
+        options = argparse.Namespace(calls=calls, kinds=[torch.nn.Linear, torch.half])
+        return {"schedule": Schedule(calls, part), "options": options}
+
+    first, second = run(
+        2, rounding="kahan", rounding_seed=np.int64(3), dtype=torch.bfloat16
+    ), run(dtype=torch.bfloat16)
+    first.param_groups[0] |= tags(5, Part.HEAD) | {"share": decimal.Decimal("0.5")}
+    second.param_groups[0] |= tags(0, Part.BODY)
+    (group,) = json.loads(json.dumps(first.state_dict()["param_groups"]))
+    assert group["schedule"] == {"calls": 5, "part": "head", "shape": "builtins.abs"}
+    wanted = tags(5, Part.HEAD) | {"share": 0.5, "rounding_seed": 3}
+    assert resume(first, second).param_groups[0].items() >= wanted.items()
+
+
+def test_any_other_object_is_saved_with_a_warning():
+    optimizer = run(1)
+    optimizer.param_groups[0]["noise"] = noise = torch.Generator()
+    with pytest.warns(UserWarning, match="holds a Generator"):
+        assert optimizer.state_dict()["param_groups"][0]["noise"] is noise
 
 
 def test_a_tensor_lr_stays_one():
@@ -111,6 +145,14 @@ def test_torch_raises_on_int8_states_and_continues_from_floats(name, foreach):
     )
     take_steps(ours, range(2, 3))
     assert_close(weights, params_of(ours))
+
+
+def test_codes_that_torch_has_cast_are_refused():
+    ours = run(2, state_dtype="int8")
+    theirs = torch.optim.AdamW(params_of(ours))
+    theirs.load_state_dict(ours.state_dict())
+    with pytest.raises(ValueError, match="int8 codes of 'exp_avg' have been cast"):
+        ours.load_state_dict(theirs.state_dict())
 
 
 def test_states_under_keys_that_became_strings_load():
@@ -166,6 +208,22 @@ def test_float32_weights_take_in_the_compensation_once(kahan):
     with pytest.warns(UserWarning, match="load the model's first"):
         target.load_state_dict(source.state_dict())
     assert torch.equal(p, full)
+
+
+def test_float16_weights_take_in_a_bfloat16_compensation(kahan):
+    source, full = kahan
+    target = resume(source, run(dtype=torch.float16, rounding="kahan"))
+    assert_close(target.full_precision(params_of(target)[1]), full, rtol=0, atol=4e-6)
+
+
+@pytest.mark.parametrize("rounding", ["master", "stochastic"])
+def test_a_compensation_that_steps_have_passed_over_is_not_saved(kahan, rounding):
+    source, _ = kahan
+    source.param_groups[0]["rounding"] = rounding
+    assert "compensation" in source.state_dict()["state"][1]
+    take_steps(source, range(2))
+    target = resume(source, run(dtype=torch.bfloat16))
+    assert_close(params_of(target), params_of(source), rtol=0, atol=0)
 
 
 def test_a_refused_checkpoint_folds_nothing(kahan):

@@ -11,9 +11,10 @@ from .counting import new_step, step_count_kind
 from .folding import Fold, fold_of
 from .keywords import CHOOSING_KEYWORDS, KEYWORDS
 from .options import check_group, with_numbers
-from .plain_data import NAMED, plain
+from .plain_data import restored
 from .rule import Rule, StepCount
 from .states import ParamStates
+from .storage import NARROW
 from .terms import Entry, Group, StateInfo, StateShape
 
 
@@ -86,6 +87,7 @@ def matched_states(saved: dict[str, Any], state_keys: Collection[str]) -> Entry:
 def _in_our_layout(rule: Rule, saved: Any, group: Group, p: Tensor) -> Entry:
     if not isinstance(saved, dict):
         raise TypeError(f"a parameter's state is a {type(saved).__name__}, not a dict")
+    rule.formats.check_saved(rule.like_param, saved, group)
     entry = rule.peer.entry(saved, group, p) if saved else {}
     return entry | rule.formats.unpacked(rule.like_param, entry)
 
@@ -99,21 +101,34 @@ def _filled_group(rule: Rule, saved: Group, live: Group, by_peer: bool) -> Group
     # A checkpoint from before a switch existed was made with that switch's default.
     switches = {key: KEYWORDS[key].default for key in rule.group_keys}
     switches |= {k: v for k, v in rule.defaults.items() if isinstance(v, bool)}
-    if by_peer:  # It may keep a switch outside of its groups.
-        switches |= {key: live[key] for key in switches if key in live}
+    outside = switches if by_peer else rule.peer.outside
+    switches |= {key: live[key] for key in outside if key in live}
     group |= switches | {key: x for key, x in saved.items() if key != "state_dtype"}
     for key, value in live.items():
-        same = isinstance(value, NAMED) and plain(value) == saved.get(key)
-        if same or key == "rounding":
+        if key == "rounding":
             group[key] = value
+        elif key in saved and key not in ("params", "state_dtype"):
+            group[key] = restored(saved[key], value)
     return group | dict(rule.group_constants)
 
 
 def _spare_companions(states: ParamStates, entry: Entry) -> list[StateInfo]:
     """The saved parts of the weight that its storage here does not keep."""
-    kept = [states.storage.extra_key(""), *(info.key for info in states.rule.states)]
-    companions = states.rule.formats.companions
-    return [i for i in companions if i.key not in kept and entry.get(i.key) is not None]
+    companions = [
+        i for i in states.rule.formats.companions if entry.get(i.key) is not None
+    ]
+    # One in the other 16-bit dtype completes weights with another last place.
+    others = set(NARROW) - {states.p.dtype}
+    return [
+        info
+        for info in companions
+        if all(info.key != own.key for own in states.rule.states)
+        and (
+            info.key != states.storage.extra_key("")
+            or info.dtype is None
+            and getattr(entry[info.key], "dtype", None) in others
+        )
+    ]
 
 
 def _read_entry(

@@ -186,7 +186,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         floats, from which the class that this one follows can continue."""
 
         def write(_: Any, saved: dict[str, Any]) -> None:
-            write_checkpoint(rule_of(self), saved, dequantize)
+            write_checkpoint(self.__engine, saved, self.param_groups, dequantize)
 
         with self.register_state_dict_post_hook(write, prepend=True):
             return super().state_dict()

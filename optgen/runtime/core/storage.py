@@ -110,6 +110,11 @@ class Formats:
         """The items that stand for the packed states of a saved entry."""
         return {}
 
+    def check_saved(
+        self, states: Iterable[StateInfo], entry: Entry, group: Group
+    ) -> None:
+        """Refuses a saved entry in which codes would be taken for values."""
+
     def implied(self, states: Sequence[StateInfo], entries: Iterable[Entry]) -> Group:
         """The settings under which these entries must have been made."""
         return {}

@@ -1,5 +1,6 @@
 """Which storage each tensor gets from its group's `rounding` and `state_dtype`."""
 
+import numbers
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, get_args
@@ -26,7 +27,9 @@ SMALLEST_QUANTIZED = 4096
 """Tensors with fewer elements stay as they are."""
 _ROUNDINGS = get_args(Rounding)
 _SEED_FOR_REPLICAS = 0
-_PACKED = "int8"
+PACKED = "int8 (see optgen migrate)"
+"""The key of saved codes. `torch.distributed.checkpoint` reports it as missing from the
+files of the first release, and says no more, so it names their remedy."""
 _STATE_DTYPES = (*FLOATS, torch.int8)
 
 
@@ -41,7 +44,9 @@ class LowMemoryFormats(Formats):
         if "state_dtype" in group:
             group["state_dtype"] = _read_state_dtype(name, states, group["state_dtype"])
         seed = group.get("rounding_seed")
-        if seed is not None and not isinstance(seed, int):
+        if isinstance(seed, numbers.Integral):
+            group["rounding_seed"] = int(seed)
+        elif seed is not None:
             raise ValueError(f"rounding_seed must be a whole number, not {seed!r}")
         if seed is None and self.is_stochastic(group):
             ranks = (
@@ -68,14 +73,28 @@ class LowMemoryFormats(Formats):
         return (scale_key(key),)
 
     def packed(self, data: Tensor) -> Any:
-        return {_PACKED: data}
+        return {PACKED: data}
 
     def unpacked(self, states: Iterable[StateInfo], entry: Entry) -> Entry:
         return {
-            info.key: saved[_PACKED]
+            info.key: saved[PACKED]
             for info in states
-            if isinstance(saved := entry.get(info.key), dict) and _PACKED in saved
+            if isinstance(saved := entry.get(info.key), dict) and PACKED in saved
         }
+
+    def check_saved(
+        self, states: Iterable[StateInfo], entry: Entry, group: Group
+    ) -> None:
+        for info in states:
+            saved = entry.get(info.key)
+            if isinstance(saved, dict) and PACKED in saved:
+                if getattr(saved[PACKED], "dtype", None) is not torch.int8:
+                    raise ValueError(f"the int8 codes of {info.key!r} have been cast")
+            elif _took_bare_codes(info, saved, group):
+                raise ValueError(
+                    f"{info.key!r} holds int8 codes as floats, as it does when it is read "
+                    "from an older distributed checkpoint; convert that with `optgen migrate`"
+                )
 
     def implied(self, states: Sequence[StateInfo], entries: Iterable[Entry]) -> Group:
         kahan = any(COMPENSATION.key in entry for entry in entries)
@@ -132,6 +151,22 @@ class LowMemoryFormats(Formats):
         if chosen and tensor.dtype.to_real() in NARROW:
             return Stochastic(tensor.dtype.to_real())
         return super().of_tensor(info, tensor, group)
+
+
+def _took_bare_codes(info: StateInfo, saved: Any, group: Group) -> bool:
+    """Whether a state that keeps floats today was filled from a file of the first release,
+    which had int8 under its key, and alone saved dtypes in its groups."""
+    asked = group.get("state_dtype")
+    if (asked.get(info.key) if isinstance(asked, Mapping) else asked) is not torch.int8:
+        return False
+    floats = (
+        isinstance(saved, Tensor) and saved.is_floating_point() and not saved.is_meta
+    )
+    if not floats or saved.numel() < SMALLEST_QUANTIZED:
+        return False
+    # No value has a fraction, and some block has a top's code: 126, or 253 read as signed.
+    tops = (saved.abs() == 126) | (saved == 253 - 256)
+    return bool(tops.any()) and not saved.frac().any()
 
 
 def _rounding(group: Group) -> str:
