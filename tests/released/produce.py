@@ -79,6 +79,12 @@ def runs(names):
     yield "low memory", "AdamW", SETTINGS["low memory"]
 
 
+def distributed_runs():
+    yield from runs(["Lamb"])
+    # Its only state was int8, and is float32 today.
+    yield "widened", "Muon", SETTINGS["low memory"]
+
+
 def inventory():
     """Each public name, with its arguments if it has any."""
     modules = [optgen, optgen.optim, optgen.specs]
@@ -159,6 +165,7 @@ def store_distributed(folder, label, name, arguments):
     weights, states = get_state_dict(model, optimizer)
     saved = {"model": weights, "optimizer": states}
     dcp.save(saved, checkpoint_id=folder / label, no_dist=True)
+    torch.save(optimizer.state_dict(), folder / label / "whole.pt")
 
 
 def vendor(out, name):
@@ -174,7 +181,7 @@ def produce(out):
     optim, specs = optgen.optim, optgen.specs
     for label, name, arguments in runs(optim.OPTIMIZERS):
         store(start(optim.OPTIMIZERS[name], **arguments), out / "catalogue", label)
-    for run in runs(["Lamb"]):
+    for run in distributed_runs():
         store_distributed(out / "distributed", *run)
     for name in BUILT:
         store(start(getattr(specs, name).build()), out / "built", name)

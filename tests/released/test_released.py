@@ -87,24 +87,44 @@ def test_its_checkpoints_continue(made):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("label, name, arguments", list(produce.runs(["Lamb"])))
-def test_its_distributed_checkpoints_continue(made, label, name, arguments):
-    optimizer = produce.start(optgen.optim.OPTIMIZERS[name], **arguments)
-    model = produce.as_model(optimizer)
-    weights, states = get_state_dict(model, optimizer)
-    for entry in states["state"].values():  # As docs/distributed.md has it.
-        entry |= {key: x["int8"] for key, x in entry.items() if isinstance(x, dict)}
-    saved = {"model": weights, "optimizer": states}
-    dcp.load(saved, checkpoint_id=made / "distributed" / label, no_dist=True)
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=states)
-    assert_continues(optimizer, made / "catalogue", label)
+@pytest.mark.parametrize("label, name, arguments", list(produce.distributed_runs()))
+def test_its_distributed_checkpoints_continue(made, label, name, arguments, tmp_path):
+    """With int8 states, by way of the migration that the error names."""
+
+    def loaded(folder):
+        optimizer = produce.start(optgen.optim.OPTIMIZERS[name], **arguments)
+        model = produce.as_model(optimizer)
+        weights, states = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": states}, checkpoint_id=folder)
+        set_state_dict(
+            model, optimizer, model_state_dict=weights, optim_state_dict=states
+        )
+        return optimizer
+
+    folder = made / "distributed" / label
+    command = ["migrate", str(folder), str(tmp_path / "new")]
+    if "state_dtype" in arguments:
+        with pytest.raises(
+            (dcp.CheckpointException, ValueError), match="optgen migrate"
+        ):
+            loaded(folder)
+        assert main(command) == 0
+        folder = tmp_path / "new"
+    assert main(command) == 1  # There is nothing to convert, or the folder is taken.
+    optimizer, expected = loaded(folder), loaded(folder)
+    expected.load_state_dict(torch.load(folder / "whole.pt"))
+    found, wanted = (each.state_dict()["state"] for each in (optimizer, expected))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    if label != "widened":
+        assert_continues(optimizer, made / "catalogue", label)
 
 
 def test_its_int8_pickle_saves_in_todays_form(made):
     saved = opened(made / "catalogue", "low memory").state_dict()
     _, old = torch.load(made / "catalogue" / "low memory.checkpoint")
     assert saved["param_groups"][0]["state_dtype"] == "int8"
-    assert torch.equal(saved["state"][0]["exp_avg"]["int8"], old["state"][0]["exp_avg"])
+    (codes,) = saved["state"][0]["exp_avg"].values()
+    assert torch.equal(codes, old["state"][0]["exp_avg"])
 
 
 def test_its_pickled_optimizers_open_and_step(made):
