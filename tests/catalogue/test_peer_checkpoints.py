@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from optgen import Peer, SpecError, State, optimizer
+from optgen.compiler import build_plain_class
 from tests.catalogue.cases import MATRIX_METHODS, SWITCHES
 from tests.catalogue.peers import (
     SHAPES,
@@ -14,7 +15,7 @@ from tests.catalogue.peers import (
     peer_class,
     start,
 )
-from tests.support import optimizer_class, params_of, required, take_steps
+from tests.support import SPECS, optimizer_class, params_of, required, take_steps
 
 MATRICES = ((6, 5), (7,), (2, 9), (4, 4))
 LOW_RANK = {"rank": 2, "update_proj_gap": 4, "scale": 0.25, "projection_type": "std"}
@@ -96,6 +97,35 @@ def test_a_peer_continues_our_run_or_raises(name, dequantize):
         assert not (dequantize and name in ("Lamb", "AdEMAMix", "Yogi"))
     else:
         assert_same_path(advance(source, range(4, 8)), theirs)
+
+
+@pytest.mark.parametrize("name", ["Lamb", "Yogi"])
+def test_a_peer_does_not_restart_the_count_of_plain_code(name):
+    source = advance(started(build_plain_class(SPECS[name]), name, {}), range(2))
+    theirs = started(peer_class(name), name, {})
+    with pytest.raises(TypeError):
+        advance(hand_over(source, theirs), range(2, 3))
+
+
+@pytest.mark.parametrize(
+    "name, settings, outside",
+    [
+        ("PlainRAdam", {"degenerated_to_sgd": False}, ["degenerated_to_sgd"]),
+        ("RMSpropTF", {"centered": True, "momentum": 0.9}, []),
+    ],
+)
+def test_the_layout_of_a_peer_that_is_not_installed_goes_on(name, settings, outside):
+    """These count in ints, and have only their hyperparameters in their groups."""
+    source = advance(ours(name, settings), range(2))
+    target = hand_over(source, ours(name, {key: settings[key] for key in outside}))
+    saved = copy.deepcopy(source.state_dict())
+    for entry in saved["state"].values():
+        entry["step"] = int(entry["step"])
+    for group in saved["param_groups"]:
+        for key in outside:
+            del group[key]
+    target.load_state_dict(saved)
+    assert_same_path(advance(target, range(2, 8)), advance(source, range(2, 8)))
 
 
 def test_prodigy_continues_from_weights_that_began_at_zero():

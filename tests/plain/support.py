@@ -62,7 +62,7 @@ def contents(optimizer):
     unset = {"capturable": False, "differentiable": False}
     groups = [
         unset | {k: v for k, v in group.items() if k not in ("foreach", "fused")}
-        for group in optimizer.param_groups
+        for group in optimizer.state_dict()["param_groups"]
     ]
     return groups, [dict(optimizer.state.get(p, {})) for p in params_of(optimizer)]
 
