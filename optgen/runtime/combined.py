@@ -18,7 +18,7 @@ from .core.plain_data import plain
 from .core.terms import Group
 from .extras.backward import BackwardSteps, running_steps
 from .extras.inspection import Inspection
-from .extras.summary import Summary
+from .extras.summary import SummarizedOptimizer, Summary
 
 _OWNER = "algorithm"
 
@@ -50,17 +50,17 @@ class Combined(torch.optim.Optimizer):
             self.state.update(member.state)
             for group in member.param_groups:
                 group[_OWNER] = name
-        self._bind()
+        self.__bind()
 
-    def _bind(self) -> None:
+    def __bind(self) -> None:
         """Hands out the groups and states as they are now: wrappers replace both."""
         groups: dict[str, list[Group]] = {name: [] for name in self.optimizers}
         for group in self.param_groups:
-            groups[self._owner(group)].append(group)
+            groups[self.__owner(group)].append(group)
         for name, member in self.optimizers.items():
             member.param_groups, member.state = groups[name], self.state
 
-    def _owner(self, group: Group) -> str:
+    def __owner(self, group: Group) -> str:
         name = group.get(_OWNER)
         if not isinstance(name, str) or name not in self.optimizers:
             raise ValueError(
@@ -69,7 +69,7 @@ class Combined(torch.optim.Optimizer):
         return name
 
     def __member_of(self, p: Tensor) -> Any:
-        self._bind()
+        self.__bind()
         for group in self.param_groups:
             if any(p is q for q in group["params"]):
                 return self.optimizers[group[_OWNER]]
@@ -77,7 +77,7 @@ class Combined(torch.optim.Optimizer):
 
     def __ready_members(self) -> list[torch.optim.Optimizer]:
         """The optimizers, with their groups as a step must see them."""
-        self._bind()
+        self.__bind()
         for member in self.optimizers.values():
             if "betas" in member.defaults and "momentum" not in member.defaults:
                 for group in member.param_groups:
@@ -94,8 +94,8 @@ class Combined(torch.optim.Optimizer):
         groups = (g for each in self.optimizers.values() for g in each.param_groups)
         member = None
         if not any(group is param_group for group in groups):
-            self._bind()
-            name = self._owner({_OWNER: _most_general(self.optimizers)} | param_group)
+            self.__bind()
+            name = self.__owner({_OWNER: _most_general(self.optimizers)} | param_group)
             member = self.optimizers[name]
             member.add_param_group(param_group)
         taken = {p for group in self.param_groups for p in group["params"]}
@@ -135,7 +135,7 @@ class Combined(torch.optim.Optimizer):
 
     def routes(self) -> dict[Tensor, Route]:
         """For each parameter that a generated optimizer has stepped, the way it went."""
-        self._bind()
+        self.__bind()
         ours = (x for x in self.optimizers.values() if isinstance(x, CoreOptimizer))
         return {p: route for member in ours for p, route in member.routes().items()}
 
@@ -159,29 +159,30 @@ class Combined(torch.optim.Optimizer):
         return weights
 
     def summary(self) -> Summary:
-        """Those of the generated optimizers' groups, in the order of the optimizers."""
-        self._bind()
-        members: Any = (
-            x for x in self.optimizers.values() if isinstance(x, CoreOptimizer)
-        )
-        return Summary(
-            [group for member in members for group in member.summary().groups]
-        )
+        """Those of the generated optimizers' groups, in the order of `param_groups`."""
+        self.__bind()
+        ours = {
+            name: iter(member.summary().groups)
+            for name, member in self.optimizers.items()
+            if isinstance(member, SummarizedOptimizer)
+        }
+        owners = (group[_OWNER] for group in self.param_groups)
+        return Summary([next(ours[name]) for name in owners if name in ours])
 
     def share_memory(self) -> None:
         """Calls `share_memory()` of the optimizers that have it."""
-        self._call("share_memory")
+        self.__call("share_memory")
 
     def train(self) -> None:
         """Calls `train()` of the optimizers that have it."""
-        self._call("train")
+        self.__call("train")
 
     def eval(self) -> None:
         """Calls `eval()` of the optimizers that have it."""
-        self._call("eval")
+        self.__call("eval")
 
-    def _call(self, method: str) -> None:
-        self._bind()
+    def __call(self, method: str) -> None:
+        self.__bind()
         for member in self.optimizers.values():
             if hasattr(member, method):
                 getattr(member, method)()
@@ -205,21 +206,21 @@ class Combined(torch.optim.Optimizer):
                     group.clear()
                     group.update(plain(own) | numbering)
 
-        self._bind()
+        self.__bind()
         try:
             with self.register_state_dict_post_hook(collect, prepend=True):
                 return super().state_dict()
         finally:
-            self._bind()
+            self.__bind()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Has each optimizer load its part. If one refuses, nothing changes."""
         states: dict[Any, Any] = {}
 
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            return self._read_parts(saved, states)
+            return self.__read_parts(saved, states)
 
-        self._bind()
+        self.__bind()
         try:
             with (
                 folding_at_end(),
@@ -230,9 +231,9 @@ class Combined(torch.optim.Optimizer):
             ):
                 super().load_state_dict(state_dict)
         finally:
-            self._bind()
+            self.__bind()
 
-    def _read_parts(
+    def __read_parts(
         self, saved: dict[str, Any], states: dict[Any, Any]
     ) -> dict[str, Any]:
         """Fills `states`, and returns what is left for torch to load."""
@@ -256,7 +257,7 @@ class Combined(torch.optim.Optimizer):
         return {**saved, "state": rest, "param_groups": groups}
 
     def __getstate__(self) -> dict[str, Any]:
-        self._bind()
+        self.__bind()
         return {**super().__getstate__(), "optimizers": self.optimizers}
 
 

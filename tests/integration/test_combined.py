@@ -328,3 +328,9 @@ def test_dequantize_reaches_the_members_that_take_it():
     for asked in (False, True):
         _, group = combined.state_dict(dequantize=asked)["param_groups"]
         assert group["asked"] is asked and group["params"] == [1]
+
+
+def test_a_subclass_may_use_any_private_name():
+    own = set(vars(Combined)) - set(dir(torch.optim.Optimizer))
+    private = {name for name in own if name[0] == "_" and "__" not in name}
+    assert private == {"_step_supports_amp_scaling"}  # GradScaler reads it.

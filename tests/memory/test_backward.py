@@ -94,7 +94,8 @@ def test_a_dropped_optimizer_steps_no_more():
     model = network()
     make("SGD", model.parameters()).step_in_backward()
     gc.collect()
-    backward(model, 0)
+    with pytest.warns(UserWarning, match="is gone, so it steps no more"):
+        backward(model, 0)
     assert all(p.grad is not None for p in model.parameters())
 
 
@@ -187,6 +188,31 @@ def test_a_trainers_own_step_warns(passes, message):
         backward(model, seed)
     with pytest.warns(UserWarning, match=message):
         optimizer.step()
+
+
+def test_a_loop_that_clips_and_never_calls_step_is_warned():
+    model, optimizer = stepping()
+    with pytest.warns(UserWarning, match="uses clip_grad_norm_, but clipping has no"):
+        backward(model, 0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_second_optimizer_of_the_same_parameters_is_warned():
+    model, first = stepping()
+    second = alone(model.parameters())
+    with pytest.warns(UserWarning, match="another optimizer already steps"):
+        second.step_in_backward().remove()
+    first.step_in_backward().remove()
+    second.step_in_backward()
+
+
+def test_a_gradient_from_paused_passes_alone_joins_the_next_step():
+    model, optimizer = stepping()
+    with optimizer.step_in_backward().paused():
+        model[0](torch.ones(8)).sum().backward()
+    model[2](torch.ones(8)).sum().backward()
+    assert len(optimizer.state) == 2 and model[0].weight.grad is None
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

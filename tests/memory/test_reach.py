@@ -49,6 +49,24 @@ def test_a_setting_that_reaches_no_tensor_is_warned_of(keywords):
         make("AdamW", [{"params": [small]}, {"params": [large]}], **keywords)
 
 
+@pytest.mark.parametrize("keywords", SETTINGS, ids=str)
+def test_frozen_weights_and_later_groups_do_not_hide_it(keywords):
+    adapter = torch.zeros(8, 64, requires_grad=True)
+    frozen = torch.zeros(64, 64, dtype=torch.bfloat16)
+    with pytest.warns(UserWarning, match="has no effect"):
+        make("AdamW", [frozen, adapter], **keywords)
+    adamw = make("AdamW", [frozen])
+    with pytest.warns(UserWarning, match="has no effect"):
+        adamw.add_param_group({"params": [adapter], **keywords})
+    with warnings.catch_warnings(action="error"):
+        adamw.add_param_group({"params": [torch.zeros(2)]})
+
+
+def test_the_summary_passes_over_a_parameter_with_no_shape_yet():
+    adamw = make("AdamW", [*torch.nn.LazyLinear(2).parameters(), torch.zeros(3)])
+    assert adamw.summary().groups[0].weight_bytes == 12
+
+
 def test_the_summary():
     model = torch.nn.Linear(64, 64, dtype=torch.bfloat16)
     adamw = make(
@@ -70,4 +88,6 @@ def test_the_summary():
 
 def test_a_combineds_summary_names_each_algorithm():
     both = Combined(make("Muon", [torch.ones(2, 2)]), make("AdamW", [torch.ones(2)]))
-    assert [group.algorithm for group in both.summary().groups] == ["Muon", "AdamW"]
+    both.add_param_group({"params": [torch.ones(2, 2)], "algorithm": "Muon"})
+    found = [group.algorithm for group in both.summary().groups]
+    assert found == ["Muon", "AdamW", "Muon"]

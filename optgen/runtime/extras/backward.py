@@ -1,7 +1,6 @@
 """Stepping each parameter inside `backward()`, as soon as its gradient is ready."""
 
 import functools
-import gc
 import threading
 import warnings
 import weakref
@@ -10,28 +9,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from ..core.batch import GroupRequest
 from ..core.modes import StepModes
-from ..core.optimizer import (
-    CoreOptimizer,
-    Overridable,
-    engine_of,
-    overrides_step,
-    rule_of,
-)
+from ..core.optimizer import CoreOptimizer, Overridable, engine_of
 from ..core.torch_private import (
     after_backward,
     as_plain_tensors,
     note_step_for_schedulers,
     version_of,
 )
+from .backward_checks import check_member, parameters_of, refuse_ddp, warn_of_clipping
 
 Members = Callable[[Any], Sequence[Any]]
 """From an optimizer, those that do its work, ready for a step."""
+_HANDLES: "weakref.WeakSet[BackwardSteps]" = weakref.WeakSet()
 
 
 class _Seat(NamedTuple):
@@ -55,7 +48,7 @@ class BackwardSteps:
 
     def __init__(self, optimizer: Any, members: Members, accumulate: int) -> None:
         for member in members(optimizer):
-            _check_member(member)
+            check_member(member)
         self._optimizer, self._members = weakref.ref(optimizer), members
         self.accumulate, self.active = accumulate, True
         self._hooks: list[Any] = []
@@ -65,7 +58,7 @@ class BackwardSteps:
         """Autograd owns it, so that a pass that fails is forgotten."""
         self._held: dict[Tensor, tuple[_Seat, weakref.ref[Tensor], int]] = {}
         """For each gradient that is accumulating: its seat, itself and its version."""
-        self._sought_ddp = False
+        self._checked_loop = False
         self._warned: set[str] = set()
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self.attach()
@@ -82,6 +75,13 @@ class BackwardSteps:
         self._unhook()
         if optimizer is None or not self.active:
             return
+        others = (x._optimizer() for x in _HANDLES if x.active and x is not self)
+        if any(parameters_of(x) & parameters_of(optimizer) for x in others if x):
+            self._warn_once(
+                "another optimizer already steps some of these parameters inside backward, "
+                "and frees their gradients before this one sees them; remove() its handle"
+            )
+        _HANDLES.add(self)
         self._hooks.append(optimizer.register_step_post_hook(self._after_step))
         for p, seat in _seats(self._members(optimizer)):
             with as_plain_tensors():
@@ -95,6 +95,11 @@ class BackwardSteps:
 
     def _on_gradient(self, seat: _Seat, p: Tensor) -> None:
         optimizer = self._optimizer()
+        if optimizer is None:
+            self._warn_once(
+                "the optimizer that stepped inside backward is gone, so it steps no more; "
+                "keep it in a variable, or remove() its handle"
+            )
         if optimizer is None or p.grad is None:
             return
         with self._lock:
@@ -103,19 +108,15 @@ class BackwardSteps:
             if current and self._passes + 1 == self.accumulate:
                 self._step(current, seat, p)
                 note_step_for_schedulers(optimizer)
-            elif self.accumulate > 1:
+            else:
                 self._held[p] = seat, weakref.ref(p.grad), version_of(p.grad)
 
     def _current_pass(self, optimizer: Any) -> _Pass:
         if (current := self._pass()) is None:
-            distributed = torch.distributed
-            if (
-                not self._sought_ddp
-                and distributed.is_available()
-                and distributed.is_initialized()
-            ):
-                _refuse_ddp(optimizer)
-                self._sought_ddp = True
+            if not self._checked_loop:
+                refuse_ddp(optimizer)
+                warn_of_clipping()
+                self._checked_loop = True
             current = _Pass(self._members(optimizer))
             self._pass = weakref.ref(current)
             after_backward(functools.partial(self._end_pass, current))
@@ -157,7 +158,7 @@ class BackwardSteps:
             )
 
     def _check_held(self, p: Tensor, grad: Tensor) -> None:
-        if held := self._held.pop(p, None):
+        if (held := self._held.pop(p, None)) and self.accumulate > 1:
             _, before, version = held
             # Autograd adds in place, unless the sum is sparse or is itself recorded.
             replaced = before() is not grad and not (
@@ -216,35 +217,6 @@ class BackwardSteps:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
-
-
-def _check_member(member: Any) -> None:
-    name = type(member).__name__
-    is_generated = isinstance(member, CoreOptimizer)
-    if not is_generated:
-        raise ValueError(f"{name} cannot step inside backward: it is not generated")
-    rule = rule_of(member)
-    if rule.totals or any(info in rule.small for info in rule.shared):
-        raise ValueError(
-            f"{rule.name} cannot step inside backward: it has a sum over parameters or "
-            "a shared number, so one parameter's step needs every other's gradient"
-        )
-    if overrides_step(member):
-        warnings.warn(f"steps inside backward do not run {name}'s step()", stacklevel=5)
-
-
-def _refuse_ddp(optimizer: Any) -> None:
-    """DDP leaves no mark on a parameter, so only the wrapper itself shows it."""
-    own = {p for group in optimizer.param_groups for p in group["params"]}
-    for each in gc.get_objects():
-        if issubclass(type(each), DistributedDataParallel) and any(
-            p in own and name not in each.parameters_to_ignore
-            for name, p in getattr(each, "module", torch.nn.Module()).named_parameters()
-        ):
-            raise RuntimeError(
-                "step_in_backward cannot work with DDP, which averages a gradient after "
-                "its step; use `fully_shard`, or an ordinary step"
-            )
 
 
 def _seats(members: Sequence[Any]) -> Iterator[tuple[Tensor, _Seat]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..core.optimizer import CoreOptimizer, Route, rule_of
 from ..core.options import with_numbers
@@ -60,6 +61,8 @@ class SummarizedOptimizer(CoreOptimizer):
         for name, p in zip(names, params, strict=True):
             way, reason = routes.get(p, Route("not stepped yet"))
             ways.setdefault(f"{way} ({reason})" if reason else way, []).append(name)
+            if is_lazy(p):
+                continue
             states, entry = ParamStates(rule, p, numbers), self.state.get(p, {})
             stored = {"weights": states.storage}
             for info in states.existing:

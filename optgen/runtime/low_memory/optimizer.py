@@ -16,17 +16,32 @@ from .formats import SMALLEST_QUANTIZED, asked_dtype
 
 
 class LowMemoryOptimizer(CoreOptimizer):
+    __told: frozenset[str] | None = None
+    """The idle settings that were warned of; None until the constructor has every group."""
+
     def __init__(self, params: Params, /, **arguments: Any) -> None:
         super().__init__(params, **arguments)
-        groups = list(filter(rule_of(self).formats.is_stochastic, self.param_groups))
+        self.__warn_of_idle_settings()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self.__told is not None:
+            self.__warn_of_idle_settings()
+
+    def __warn_of_idle_settings(self) -> None:
+        rule, told = rule_of(self), self.__told or frozenset()
         states = [
-            ParamStates(rule_of(self), p, with_numbers(rule_of(self), group))
-            for group in groups
+            ParamStates(rule, p, with_numbers(rule, group))
+            for group in filter(rule.formats.is_stochastic, self.param_groups)
             for p in group["params"]
             if p.is_floating_point() and not torch.nn.parameter.is_lazy(p)
         ]
-        for problem in _idle_settings(states):
-            warnings.warn(f"{rule_of(self).name}: {problem}", stacklevel=3)
+        # A frozen model that is passed along with its adapters takes no step.
+        trained = [each for each in states if each.p.requires_grad] or states
+        problems = [each for each in _idle_settings(trained) if each not in told]
+        self.__told = told.union(problems)
+        for problem in problems:
+            warnings.warn(f"{rule.name}: {problem}", stacklevel=4)
 
     @torch.no_grad()
     def full_precision(self, p: Tensor) -> Tensor:
@@ -53,7 +68,7 @@ def _idle_settings(params: list[ParamStates]) -> Iterator[str]:
     if rounded and all(x.storage.rounding == "nearest" for x in rounded):
         yield (
             f"rounding={rounded[0].group['rounding']!r} has no effect, as none of its "
-            "parameters is bfloat16 or float16"
+            "trained parameters is bfloat16 or float16"
         )
     asking = [x for x in params if x.group.get("state_dtype")]
     granted = (
@@ -64,5 +79,6 @@ def _idle_settings(params: list[ParamStates]) -> Iterator[str]:
     if asking and not any(granted):
         yield (
             f"state_dtype={asking[0].group['state_dtype']!r} has no effect, as no state can "
-            f"take it (int8 needs {SMALLEST_QUANTIZED} elements); see `summary()`"
+            f"take it: int8 needs {SMALLEST_QUANTIZED} elements, and some states bear no "
+            "narrow dtype; see `summary()`"
         )
