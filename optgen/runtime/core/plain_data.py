@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 import os
 import warnings
-from collections.abc import Mapping, Sequence, Set, ValuesView
+from collections.abc import KeysView, Mapping, Sequence, ValuesView
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +30,7 @@ def plain(value: Any) -> Any:
         return float(value)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence | Set | ValuesView):
+    if isinstance(value, Sequence | set | frozenset | KeysView | ValuesView):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     if name := _name(value):
         return name
