@@ -1,5 +1,6 @@
 """The stages as torch functions, which `torch.compile` fuses, and the glue between them."""
 
+import re
 from collections.abc import Callable
 
 from optgen.backends.code import Code, function, indented, python_tuple
@@ -25,13 +26,29 @@ def stage_function(
     arguments = [f"{tensor}: Tensor" for tensor in tensors]
     arguments += [f"{scalar}: Value" for scalar in kernel.scalars.values()]
     arguments += [f"{switch}: bool" for switch in kernel.switches.values()]
-    body = [f"{target} = {text}" for target, _, text in kernel.statements]
     return function(
         name,
         arguments,
         "tuple[Tensor, ...]",
-        [*body, f"return {python_tuple(kernel.results)}"],
+        _freeing_body(kernel),
     )
+
+
+def _freeing_body(kernel: Kernel) -> list[str]:
+    """Frees each temporary after its last use, as the function may run uncompiled."""
+    lines = [f"return {python_tuple(kernel.results)}"]
+    dead = {target for target, _, _ in kernel.statements} - _words(lines[0])
+    for target, _, text in reversed(kernel.statements):
+        last_used = sorted(dead & _words(text))
+        dead.difference_update(last_used)
+        if last_used and len(lines) > 1:
+            lines.append(f"del {', '.join(last_used)}")
+        lines.append(f"{target} = {text}")
+    return lines[::-1]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"(?<![\w.])\w+", text))
 
 
 def stage_record(schedule: Schedule, stage: Stage, name: str) -> str:
