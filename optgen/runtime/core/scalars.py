@@ -32,7 +32,13 @@ def within_float32(value: Value) -> Value:
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    kind = device.type
+    narrow = kind == "mps" or kind == "xpu" and not _xpu_has_float64(device)
+    return torch.float32 if narrow else torch.float64
+
+
+def _xpu_has_float64(device: torch.device) -> bool:
+    return torch.xpu.is_available() and torch.xpu.get_device_properties(device).has_fp64
 
 
 def number(value: Value) -> Value:
