@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from .counting import mended_step
+from .options import holds_tensor
 from .rule import Rule
 from .scalars import widest_dtype
 from .storage import Storage, compute_dtype
 from .strides import overlaps_itself, real_view
 from .terms import Entry, Facts, Group, StateInfo, StateShape, Unsteppable, facts_of
+from .torch_private import is_fake
 
 _REDUCED_AXIS = {StateShape.ROW: -1, StateShape.COLUMN: -2}
 
@@ -102,7 +104,7 @@ class ParamStates:
         at = self.rule.placement(value)
         values = storage.values(info.key, entry | {info.key: value.to_dense()}, at)
         if not (info.like_param and at.sharded and self.placement.sharded):
-            values = at.whole(values).to(self.p.device)
+            values = at.whole(values).to(self._device_for(info, values))
         if not info.like_param:
             dtype = self._wanted_storage(info).dtype
             return {info.key: values.to(dtype, copy=True)}
@@ -118,13 +120,27 @@ class ParamStates:
         usable = (
             value is entry[info.key]
             and value.layout is torch.strided
-            and value.device == self.p.device
+            and value.device == self._device_for(info, value)
             and not overlaps_itself(value)
             and (not info.like_param or self.placement.holds(value))
             and storage.blockwise == self._wanted_storage(info).blockwise
             and storage.is_ready(info.key, entry, self.placement)
         )
         return {} if usable else self.copied(info, entry)
+
+    def _device_for(self, info: StateInfo, values: Tensor | None) -> torch.device:
+        """A scalar that follows from Python numbers alone stays on the host, as the step
+        count does. Parameters that agree on it can then share their launches."""
+        rule, group, p = self.rule, self.group, self.p
+        on_host = (
+            info.shape is StateShape.SCALAR
+            and rule.elementwise
+            and not (rule.totals or any(x in rule.small for x in rule.shared))
+            and not (group.get("capturable") or group.get("differentiable"))
+            and not holds_tensor(tuple(map(group.get, rule.defaults)))
+            and not (is_fake(p) or values is not None and values.is_meta)
+        )
+        return torch.device("cpu") if on_host else p.device
 
     def _wanted_storage(self, info: StateInfo) -> Storage:
         if info in self.rule.formats.companions and info not in self.rule.states:
@@ -136,7 +152,8 @@ class ParamStates:
         if info.like_param:
             return storage.allocate(info.key, values.to(p.device), p, self.placement)
         sizes = self.working_shape(info)
-        stored = torch.empty(sizes, dtype=storage.dtype, device=p.device)
+        device = self._device_for(info, values)
+        stored = torch.empty(sizes, dtype=storage.dtype, device=device)
         return {info.key: stored.copy_(values).reshape(self.stored_shape(info))}
 
     def _initial_values(self, info: StateInfo, grad: Tensor | None) -> Tensor:
@@ -157,7 +174,8 @@ class ParamStates:
                 ) from error
         if isinstance(value, Tensor):
             return value
-        return torch.full((), value, dtype=widest_dtype(p.device), device=p.device)
+        device = self._device_for(info, None)
+        return torch.full((), value, dtype=widest_dtype(device), device=device)
 
 
 def _within(value: Any, shape: Sequence[int]) -> Any:

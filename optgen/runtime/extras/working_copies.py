@@ -29,7 +29,8 @@ def working_copies(
         else:
             _, storage = states.checked(info, entry)
             value = real_view(view(storage.values(info.key, entry, states.placement)))
-            value = value.to(widest_dtype(p.device) if is_scalar else dtype, copy=True)
+            wanted = widest_dtype(p.device) if is_scalar else dtype
+            value = value.to(p.device, wanted, copy=True)
             shape = value.shape if info.like_param else states.working_shape(info)
             values.append(value.view(shape))
     return weights, values

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.fingerprint import cells_of
 from ..core.job import Job
 from ..core.scalars import Value, where, widest_dtype
 from ..core.terms import StateInfo, StateShape
@@ -40,6 +41,9 @@ def store_small(
 def _state_cells(job: Job, key: str, members: slice) -> Sequence[Any]:
     if job.step.on_device or len(job.sizes) != len(job.batch.members):
         return []
+    if key not in job.batch.cells and job.batch.device.type == "meta":
+        # Its batch has no fingerprint, but its scalar states may have memory.
+        return cells_of(job.column(key)[members])
     return job.batch.cells.get(key, [])[members]
 
 
@@ -57,7 +61,7 @@ def _loaded_state(job: Job, info: StateInfo, stack: Alone, members: slice) -> Va
     if not info.keepdim:
         tensors = [x.view(job.batch.small_shapes[info.key]) for x in tensors]
     dtype = widest_dtype(stack.device) if is_scalar else stack.dtype
-    return stack.of(tensors if stack.lead else tensors[0], dtype)
+    return stack.of(tensors if stack.lead else tensors[0], dtype).to(stack.device)
 
 
 def _store_state(
