@@ -341,6 +341,8 @@ class InPlaceWriter(GraphWriter):
         arguments = [operand.text for operand in operands] * (
             2 if node.op == "square" else 1
         )
+        if self.lists and node.op in ("mul", "div"):
+            arguments[1] = arguments[1].replace("stack.scalars(", "stack.factor(", 1)
         if node.op in _KEYWORDS:
             arguments[-1:] = (
                 [] if node.args[-1] is ONE else [_KEYWORDS[node.op] + arguments[-1]]

@@ -15,6 +15,7 @@ from optgen.backends.shapes import shape_functions
 from optgen.backends.stages import glue_function, stage_function, stage_record
 from optgen.backends.templates import render
 from optgen.backends.triton import triton_source
+from optgen.backends.waiting import holds_temporaries
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import Kind
@@ -53,6 +54,8 @@ class _Optimizer:
         extras: dict[str, Any] = {"switches": self.schedule.switches}
         if program.conventions.sparse:
             extras["rows_suffice"] = condition(algorithm.rows_suffice)
+        if algorithm.totals:
+            extras["holds_temporaries"] = holds_temporaries(algorithm)
         scalars = self.scalars.source(self.scalars_class, extras)
         defaults = {
             hyper.name: ... if hyper.default is REQUIRED else hyper.default

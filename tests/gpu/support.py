@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -7,6 +9,16 @@ from tests.support import SPECS, algorithm, optimizer_class, params_of
 
 BETAS_DECIDE_A_STATE = ("Prodigy",)
 """These must read their betas on the host, to know which states exist."""
+
+
+MEMORY_SETTINGS = {
+    "bfloat16": (torch.bfloat16, {}),
+    "stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
+    "kahan": (torch.float16, {"rounding": "kahan"}),
+    "master": (torch.bfloat16, {"rounding": "master"}),
+    "int8": (torch.float32, {"state_dtype": torch.int8}),
+}
+"""The parameters' dtype and the keywords."""
 
 
 @optimizer
@@ -20,6 +32,14 @@ def sampled(*names):
     return [
         pytest.param(n, marks=[] if n in names else pytest.mark.wide) for n in SPECS
     ]
+
+
+def replace_in_runtime(monkeypatch, **values):
+    """In every module of the runtime that has one of these names."""
+    for title, module in list(sys.modules.items()):
+        if title.startswith("optgen.optim._runtime."):
+            for name in values.keys() & vars(module).keys():
+                monkeypatch.setattr(module, name, values[name])
 
 
 def busy_settings(name):

@@ -1,37 +1,115 @@
 """The values from the runtime's branches for other devices, taken with CPU tensors."""
 
+import contextlib
+import math
+
 import pytest
 import torch
 
-from optgen.optim._runtime.fused import implementation as fused
-from optgen.optim._runtime.stages import torch_kernels
+from optgen import amax, amin, mean, optimizer
 from tests.agreement import disagreement
-from tests.gpu.support import busy_settings, sampled
-from tests.support import SPECS, algorithm, optimizer_class
+from tests.gpu.support import (
+    MEMORY_SETTINGS,
+    assert_same,
+    busy_settings,
+    replace_in_runtime,
+    sampled,
+)
+from tests.gpu.test_budgets import Waits
+from tests.support import (
+    SPECS,
+    make,
+    random_tensors,
+    required,
+    set_gradients,
+)
 
-SHAPES = [(4, 6)] * 4 + [(7,), (3, 2, 2), (5,), (), (9, 4), (2, 3)]
+SHAPES = [(4, 6)] * 4 + [(7,), (3, 2, 2), (5,), (), (9, 4), (2, 3), (30, 20), (20, 13)]
 
 
-@pytest.fixture(autouse=True)
-def _not_on_the_cpu(monkeypatch):
+@contextlib.contextmanager
+def not_on_the_cpu(piece=256):
+    """Pieces are so small that tensors both share one and are cut."""
     never = property(lambda self: False, lambda self, value: None)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", never, raising=False)
-    for module in (torch_kernels, fused):
-        monkeypatch.setattr(module, "on_cpu", lambda device: False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cpu", never, raising=False)
+        sizes = dict.fromkeys(["CPU_PIECE", "COPIED_PIECE", "ROUNDED_PIECE"], piece)
+        replace_in_runtime(patch, on_cpu=lambda device: False, **sizes)
+        yield
+
+
+def assert_agrees(spec, settings, implementations, shapes=SHAPES, **case):
+    cls = spec.build()
+    variants = {
+        (implementation, capturable): {
+            "implementation": implementation,
+            "capturable": capturable,
+        }
+        for implementation in implementations
+        for capturable in {False, not cls.rule.decomposes}
+    }
+    with not_on_the_cpu():
+        found = disagreement(
+            spec, cls, settings, variants, shapes=shapes, steps=3, **case
+        )
+    assert {key: each for key, each in found.items() if not each.agrees} == {}
 
 
 @pytest.mark.parametrize(
     "name", sampled("CautiousAdamW", "NAdam", "Adafactor", "Lars", "Prodigy")
 )
 def test_they_agree_with_the_reference(name):
-    variants = {
-        (implementation, capturable): {
-            "implementation": implementation,
-            "capturable": capturable,
-        }
-        for implementation in ("foreach", "fused")
-        for capturable in {False, not algorithm(name).decomposes}
-    }
-    cls, settings = optimizer_class(name), busy_settings(name)
-    found = disagreement(SPECS[name], cls, settings, variants, shapes=SHAPES, steps=3)
-    assert {key: each for key, each in found.items() if not each.agrees} == {}
+    assert_agrees(SPECS[name], busy_settings(name), ["foreach", "fused"])
+
+
+@pytest.mark.parametrize("name", sampled("Lamb"))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_they_agree_by_default_and_in_16_bits(name, dtype):
+    assert_agrees(SPECS[name], required(name), ["foreach", "single"], dtype=dtype)
+
+
+@optimizer
+def WholeExtremes(p, g, t, *, lr=0.1):
+    """Reductions that a gap between tensors would spoil, whatever it held."""
+    spread = amax(-9 - g**2) * amin(9 + p**2) + mean(1 if g > 0 else 2)
+    p = p - lr * spread
+
+
+@pytest.mark.parametrize(
+    "spec, settings",
+    [(WholeExtremes, {}), (Waits, {}), (Waits, {"holds": "an old value"})],
+)
+def test_a_users_spec_agrees(spec, settings):
+    assert_agrees(spec, settings, ["foreach"], SHAPES + [(40, 50)])
+
+
+def stepped(name, setting, **keywords):
+    """Three steps. The third tensor misses the first, and if capturable an overflow
+    voids a fourth."""
+    dtype, memory = MEMORY_SETTINGS[setting]
+    shapes = [(70, 61), (4099,), (3, 5), (5, 4, 3, 3), (2, 4099), (130, 129), (), (0,)]
+    params = random_tensors(shapes, dtype=dtype)
+    params[3] = params[3].contiguous(memory_format=torch.channels_last)
+    optimizer = make(name, params, rounding_seed=5, **memory, **keywords)
+    for step in range(3 + keywords["capturable"]):
+        set_gradients(optimizer, step)
+        params[0].grad[0, :2] = torch.tensor([math.inf, math.nan])
+        params[3].grad = torch.empty_like(params[3]).copy_(params[3].grad)
+        if step == 0:
+            params[2].grad = None
+        if step == 3:
+            optimizer.grad_scale, optimizer.found_inf = torch.ones(2)
+        optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "name", ["AdamW", pytest.param("NAdam", marks=pytest.mark.wide)]
+)
+@pytest.mark.parametrize("setting", MEMORY_SETTINGS)
+@pytest.mark.parametrize("capturable", [False, True])
+def test_rounding_and_codes_have_the_cpus_bits(name, setting, capturable):
+    keywords = {"implementation": "foreach", "capturable": capturable}
+    usual = stepped(name, setting, **keywords)
+    with not_on_the_cpu(piece=40 * 256):
+        assert_same(stepped(name, setting, **keywords), usual, rtol=0, atol=0)

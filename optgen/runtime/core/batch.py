@@ -66,6 +66,8 @@ class Batch:
 
     run: Callable[[Any], Any]
     """The implementation's `run`, inside the adapters that the batch needs."""
+    detour: tuple[str, str] | None = None
+    """What last ran in place of the implementation's own code, and why."""
 
     def __init__(
         self,

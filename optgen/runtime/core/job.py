@@ -11,6 +11,7 @@ from .batch import Batch
 from .operands import GRAD, PARAM, Operand, piece_size
 from .rule import Rule, StepCount
 from .scalars import Value, widest_dtype
+from .storage import Storage
 from .strides import real_view
 from .terms import Entry, Facts, Group, Steps
 from .torch_private import count_versions
@@ -165,19 +166,25 @@ class Job:
         )
         return keys
 
-    def first_counter(self, operand: Operand, member: int) -> Value:
-        if not operand.storage.stochastic:
-            return 0
-        return operand.storage.first_counter(self.random_keys[member], operand.index)
+    @functools.cached_property
+    def first_counters(self) -> Tensor:
+        """By parameter and operand, where the random bits of its elements start."""
+        storage = next(x.storage for x in self.present if x.storage.stochastic)
+        indices = torch.arange(len(self.operands), device=self.batch.device)
+        counters: Tensor = storage.first_counter(self.random_keys.view(-1, 1), indices)
+        return counters
 
     def store(self, operand: Operand, member: int, start: int, value: Tensor) -> None:
         """The inverse of `Operand.load`, in pieces, as rounding makes many temporaries."""
-        counter = self.first_counter(operand, member)
-        size = piece_size(self.batch.device)
+        storage = operand.storage
+        counter = (
+            self.first_counters[member, operand.index] if storage.stochastic else 0
+        )
+        size = piece_size(self.batch.device, rounded=type(storage) is not Storage)
         for offset in range(0, len(value), size):
             part, first = value[offset : offset + size], start + offset
             targets = operand.flat_parts(member, first, first + len(part))
-            results = operand.storage.encode(part, counter + first)
+            results = storage.encode(part, counter + first)
             for target, result in zip(targets, results, strict=True):
                 if target is not None and result is not None:
                     target.copy_(unless_skipped(self.skip, target, result))

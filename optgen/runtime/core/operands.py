@@ -14,12 +14,23 @@ PARAM, GRAD = 0, 1
 """Indices of operands. The states that are shaped like the parameter follow."""
 CPU_PIECE = 1 << 18
 DEVICE_PIECE = 1 << 26
+COPIED_PIECE = 300 << 16
+"""On a device, where every operand is copied. One launch of a `_foreach` function takes
+320 chunks of 65,536 elements, and a small tensor uses up a whole chunk."""
+ROUNDED_PIECE = 224 << 16
+"""On a device, where a storage makes temporaries of its own."""
 
 
-def piece_size(device: torch.device) -> int:
+def on_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def piece_size(device: torch.device, rounded: bool = False) -> int:
     """Elements that eager code works on at a time. On a CPU its temporaries then stay
     in cache."""
-    return CPU_PIECE if device.type == "cpu" else DEVICE_PIECE
+    if device.type == "cpu":
+        return CPU_PIECE
+    return ROUNDED_PIECE if rounded else DEVICE_PIECE
 
 
 @dataclass(slots=True)
@@ -65,15 +76,17 @@ class Piece(NamedTuple):
     stop: int = 0
 
 
-def pieces(sizes: Sequence[int], limit: int, together: bool = True) -> Iterator[Piece]:
-    """Cuts tensors of these sizes into pieces of at most `limit` elements. Small ones
-    share a piece only if `together`."""
+def pieces(
+    sizes: Sequence[int], limit: int, together: bool = True, cut: bool = True
+) -> Iterator[Piece]:
+    """Pieces of at most `limit` elements, of tensors of these sizes. Small ones share
+    a piece only if `together`, and larger ones are divided only if `cut`."""
     first, total = 0, 0
     for index, size in enumerate(sizes):
         if index > first and (total + size > limit or not together):
             yield Piece(slice(first, index))
             first, total = index, 0
-        if size > limit:
+        if size > limit and cut:
             for start in range(0, size, limit):
                 yield Piece(slice(index, index + 1), start, min(start + limit, size))
             first = index + 1

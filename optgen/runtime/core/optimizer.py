@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .admission import check_new_group
+from .batch import Batch
 from .checkpoints import read_checkpoint
 from .choosing import Preference, read_preference
 from .engine import Engine, in_turns, requests_of
@@ -33,6 +34,11 @@ class Route(NamedTuple):
 
     implementation: str
     reason: str = ""
+
+
+def _route_of(batch: Batch) -> Route:
+    name, reason = batch.detour or (batch.implementation.name, "")
+    return Route(name, "; ".join(filter(None, (batch.traits.reason, reason))))
 
 
 class Overridable(Generic[_Attribute]):
@@ -169,7 +175,7 @@ class CoreOptimizer(torch.optim.Optimizer):
         """For each parameter that has been stepped, the way that it last went."""
         params = (p for group in self.param_groups for p in group["params"])
         return {
-            p: Route(batch.implementation.name, batch.traits.reason)
+            p: _route_of(batch)
             for position, p in enumerate(params)
             if (batch := self.__engine.routes.get(position))
         }

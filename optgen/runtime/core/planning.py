@@ -27,16 +27,17 @@ from .strides import (
     real_view,
     sharing_memory,
 )
-from .terms import Entry, Group, facts_of
+from .terms import Entry, facts_of
 from .torch_private import fake_mode, is_zero_tensor
 
 _SLOW_CAPACITY = 1 << 19
 """Elements in a batch that goes a slower way, as its tensors may be copied."""
 
 
-def plan_settings(rule: Rule, group: Group) -> Hashable:
+def plan_settings(rule: Rule, step: GroupStep) -> Hashable:
     """What a plan depends on, besides the tensors and which states exist."""
-    return group.get("capturable"), rule.formats.settings(group)
+    group = step.group
+    return group.get("capturable"), step.on_device, rule.formats.settings(group)
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Plan:
         choose: Callable[[torch.device], Implementation],
     ) -> None:
         self.rule, self.positions = rule, request.positions
-        self.settings = plan_settings(rule, step.group)
+        self.settings = plan_settings(rule, step)
         self.changes: dict[int, Entry] = {}
         """By index, what a parameter's entry gains once the step goes ahead."""
         self.repeated: list[int] = []
@@ -89,7 +90,7 @@ class Plan:
         """The jobs for the tensors as they are now; None if the plan no longer fits."""
         if (
             self.positions != request.positions
-            or plan_settings(self.rule, step.group) != self.settings
+            or plan_settings(self.rule, step) != self.settings
             or fake_mode()
         ):
             return None

@@ -55,7 +55,10 @@ class Storage:
         return 0
 
     def encode(self, value: Tensor, counter: Value) -> tuple[Tensor, Tensor | None]:
-        """What to copy into the data and the extra tensor, to store the flat `value`."""
+        """What to copy into the data and the extra tensor, to store the flat `value`.
+
+        A column of counters has one for each of as many equal rows of it.
+        """
         return value, None
 
     def allocate(self, key: str, values: Tensor, p: Tensor, at: Placement) -> Entry:

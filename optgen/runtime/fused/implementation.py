@@ -14,14 +14,15 @@ from torch import Tensor
 
 from ..core.batch import Batch
 from ..core.job import Job
-from ..core.operands import GRAD, PARAM, piece_size
+from ..core.operands import GRAD, PARAM, on_cpu, piece_size
 from ..core.rule import Rule
 from ..core.strides import has_memory
 from ..core.terms import Steps
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.launch import Launch
+from ..stages.packs import Packs
 from ..stages.running import Stages
-from ..stages.torch_kernels import TorchKernels, on_cpu
+from ..stages.torch_kernels import TorchKernels
 from .compiled import compiled_function, warn_uncompiled
 from .slots import SlotKernels
 from .torch_private import (
@@ -102,6 +103,9 @@ def _guarded_kernel(variant: Variant, *_: Any) -> Callable[..., Any]:
 
 class GuardedKernels(TorchKernels):
     """A call of `torch.compile`'s function for each tensor, or pack of small ones."""
+
+    def packs(self) -> Packs:
+        return self.job.batch.memo(Packs)
 
     def piece_limit(self) -> int | None:
         """Compiled code has no temporaries, unless it rounds."""

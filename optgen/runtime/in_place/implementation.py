@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from ..core.job import Job
-from ..core.operands import Operand, Piece, piece_size, pieces
+from ..core.operands import GRAD, PARAM, Operand, Piece, on_cpu, piece_size, pieces
 from ..core.rule import Rule
 from ..core.scalars import FLOAT32_MAX, mapped_scalars, within_float32
 from ..core.storage import Storage
 from ..core.strides import flat
 from ..core.terms import Steps
+from ..stages.sheets import Sheet, sheet_size
 
+ON_DEVICE = "a hyperparameter or the step count is a tensor"
+"""In-place code branches on Python numbers."""
 _UNLIMITED = 1 << 62
 
 
@@ -36,15 +39,16 @@ class InPlace:
 
     def run(self, job: Job) -> Steps | None:
         if job.step.on_device:
-            return self.run_stages(job)
+            return self.run_stages(job, ON_DEVICE)
         scalars = saturated_scalars(job)
         for _, operands in self.loaded_pieces(job, may_cut=True):
             self.function(scalars, *operands)
         return None
 
-    def run_stages(self, job: Job) -> Steps | None:
-        """In-place code branches on Python numbers, and reduces whole tensors. Where it
-        cannot, the stages run eagerly in its place."""
+    def run_stages(self, job: Job, reason: str) -> Steps | None:
+        """Runs the stages eagerly, where in-place code cannot take the step."""
+        name = "stages" if self.takes_lists else self.name
+        job.batch.detour = name, f"the stages run uncompiled, as {reason}"
         steps: Steps | None = job.rule.stages.run(job, packed=self.takes_lists)
         return steps
 
@@ -52,24 +56,51 @@ class InPlace:
         self, job: Job, may_cut: bool
     ) -> Iterator[tuple[Piece, list[Any]]]:
         """Each piece, with its operands in the dtype of the arithmetic. Those that had
-        to be converted are stored when the caller asks for the next piece."""
-        batch = job.batch
+        to be converted are stored and freed when the caller asks for the next piece."""
+        batch, converted = job.batch, converted_operands(job)
         cut = may_cut and batch.traits.ordinary
-        limit = piece_size(batch.device) if cut else _UNLIMITED
-        converted = [
-            operand
-            for operand in job.present
-            if type(operand.storage) is not Storage
-            or operand.storage.dtype is not batch.dtype
-        ]
-        for piece in pieces(job.sizes, limit, together=self.takes_lists):
+        joined = bool(converted) and not on_cpu(batch.device)
+        limit = sheet_size(job) if joined else piece_size(batch.device)
+        if not cut and on_cpu(batch.device):
+            limit = _UNLIMITED
+        for piece in pieces(job.sizes, limit, self.takes_lists, cut):
             values: list[Any] = [x and x.data[piece.members] for x in job.operands]
+            if joined and len(values[PARAM]) > 1 and any(job.sizes[piece.members]):
+                yield from _in_a_sheet(job, piece, values, converted)
+                continue
             for operand in job.present if piece.stop else converted:
                 values[operand.index] = _load_piece(job, operand, piece)
-            yield piece, values if self.takes_lists else [x and x[0] for x in values]
-            for operand in converted:
-                if operand.is_written:
-                    _store_piece(job, operand, piece, values[operand.index])
+            given = values if self.takes_lists else [x and x[0] for x in values]
+            yield piece, given
+            if converted:
+                for operand in converted:
+                    if operand.is_written:
+                        _store_piece(job, operand, piece, values[operand.index])
+                given.clear()
+
+
+def converted_operands(job: Job) -> list[Operand]:
+    return [
+        operand
+        for operand in job.present
+        if type(operand.storage) is not Storage
+        or operand.storage.dtype is not job.batch.dtype
+    ]
+
+
+def _in_a_sheet(
+    job: Job, piece: Piece, values: list[Any], converted: list[Operand]
+) -> Iterator[tuple[Piece, list[Any]]]:
+    sheet = Sheet(job, range(piece.members.start, piece.members.stop))
+    loaded = {operand.index: sheet.load(operand) for operand in converted}
+    for operand in converted:
+        values[operand.index] = sheet.views(loaded[operand.index], operand)
+    yield piece, values
+    values.clear()
+    loaded.pop(GRAD, None)
+    while loaded:
+        index, joined = loaded.popitem()
+        sheet.store(job.operand(index), joined)
 
 
 def _load_piece(job: Job, operand: Operand, piece: Piece) -> list[Tensor]:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ..core.job import Job
-from ..core.operands import PARAM, piece_size
+from ..core.operands import PARAM, Piece, on_cpu, piece_size
 from ..core.rule import Reach, Rule
 from ..core.terms import Steps
 from ..tensor_ops.small_states import load_small, store_small
 from ..tensor_ops.stacks import STACK_CAPACITY, Alone, stack_for
-from .implementation import InPlace, saturated_scalars
+from .implementation import ON_DEVICE, InPlace, converted_operands, saturated_scalars
 
 
 class StackedInPlace(InPlace):
@@ -23,26 +23,59 @@ class StackedInPlace(InPlace):
             return math.inf
         if not self.takes_lists:
             return 0
-        matrices = device.type == "cpu" and rule.reach is Reach.MATRIX
-        return STACK_CAPACITY if matrices else piece_size(device)
+        if not on_cpu(device):
+            return piece_size(device) if rule.shaped else math.inf
+        return STACK_CAPACITY if rule.reach is Reach.MATRIX else piece_size(device)
 
     def run(self, job: Job) -> Steps | None:
-        if job.step.on_device or job.placement.sharded and not job.rule.elementwise:
-            return self.run_stages(job)
-        return self._steps(job)
+        if job.step.on_device:
+            return self.run_stages(job, ON_DEVICE)
+        if job.placement.sharded and not job.rule.elementwise:
+            return self.run_stages(job, "a reduction spans shards")
+        job.batch.detour = None
+        if not job.rule.totals or on_cpu(job.batch.device):
+            return self._in_turn(job)
+        if job.scalars.holds_temporaries or converted_operands(job):
+            return self.run_stages(job, "copies would pile up before a total")
+        return self._side_by_side(job) if self.takes_lists else self._in_turn(job)
 
-    def _steps(self, job: Job) -> Steps:
-        rule, batch, scalars = job.rule, job.batch, saturated_scalars(job)
-        stack: Any = Alone(batch.facts.shape, batch.dtype, batch.device)
+    def _in_turn(self, job: Job) -> Steps:
+        rule, scalars = job.rule, saturated_scalars(job)
         may_cut = rule.elementwise and not rule.totals
-        for (members, _, stop), operands in self.loaded_pieces(job, may_cut):
-            if self.takes_lists:
-                stack = stack_for(batch, members.stop - members.start)
-                stack.like = operands[PARAM] if batch.traits.ordinary else ()
-            old = load_small(job, stack, members)
-            new = self.function(scalars, stack, *operands, *old)
-            if rule.totals:
-                new = yield from new
-            is_last_piece = stop in (0, job.sizes[members.start])
-            if old and is_last_piece:
-                store_small(job, stack, members, old, new)
+        for piece, operands in self.loaded_pieces(job, may_cut):
+            yield from self._piece(job, scalars, piece, operands)
+
+    def _side_by_side(self, job: Job) -> Steps:
+        """Every piece must have given its share before any can be told the total."""
+        scalars, total = saturated_scalars(job), None
+        loaded = self.loaded_pieces(job, may_cut=False)
+        runs = [self._piece(job, scalars, *each) for each in loaded]
+        while shares := [share for run in runs if (share := _resumed(run, total))]:
+            values = torch.cat([share.values for share in shares])
+            total = yield shares[0]._replace(values=values)
+
+    def _piece(
+        self, job: Job, scalars: Any, piece: Piece, operands: list[Any]
+    ) -> Steps:
+        batch, (members, _, stop) = job.batch, piece
+        stack: Any
+        if self.takes_lists:
+            stack = stack_for(batch, members.stop - members.start)
+            stack.like = operands[PARAM] if batch.traits.ordinary else ()
+        else:
+            stack = Alone(batch.facts.shape, batch.dtype, batch.device)
+        old = load_small(job, stack, members)
+        new = self.function(scalars, stack, *operands, *old)
+        if job.rule.totals:
+            new = yield from new
+        is_last_piece = stop in (0, job.sizes[members.start])
+        if old and is_last_piece:
+            store_small(job, stack, members, old, new)
+
+
+def _resumed(run: Steps, total: Any) -> Any:
+    """What it waits for next; None if it has ended."""
+    try:
+        return run.send(total)
+    except StopIteration:
+        return None

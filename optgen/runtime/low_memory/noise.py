@@ -30,9 +30,18 @@ def counter_start(key: Value, operand: Value) -> Value:
 
 
 def random_bits(start: Value, like: Tensor) -> Tensor:
-    """31 bits for each element of the flat tensor `like`."""
-    counters = torch.arange(like.numel(), device=like.device) + start
+    """31 bits for each element of the flat tensor `like`. A column of starts has one
+    for each of as many equal rows; each counts from the first element of all."""
+    x = torch.arange(like.numel(), device=like.device)
+    if isinstance(start, Tensor) and start.ndim == 2:
+        x = x.view(len(start), -1)
     # Cheaper than `mix`, and as good in its top bits, which are all that rounding uses.
-    x = (counters & WORD) * 0x61C88647 & WORD
-    bits: Tensor = (((x ^ (x >> 15)) * 0x735A2D97 & WORD) >> 1).to(torch.int32)
-    return bits
+    x += start
+    x &= WORD
+    x *= 0x61C88647
+    x &= WORD
+    x ^= x >> 15
+    x *= 0x735A2D97
+    x &= WORD
+    x >>= 1
+    return x.to(torch.int32).view(-1)

@@ -21,35 +21,43 @@ def block_count(numel: int) -> int:
 
 def _blocks(flat: Tensor) -> Tensor:
     padding = block_count(flat.numel()) * BLOCK - flat.numel()
-    return torch.nn.functional.pad(flat, (0, padding)).view(-1, BLOCK)
+    # A test on the length would have a graph compiled again.
+    if torch.compiler.is_compiling() or padding:
+        flat = torch.nn.functional.pad(flat, (0, padding))
+    return flat.reshape(-1, BLOCK)
 
 
-def _ladder(signed: Tensor) -> tuple[Tensor, Tensor]:
+def _ladder(unsigned: Tensor) -> tuple[Tensor, Tensor]:
     """The code of the top, and how many steps below it are fine ones."""
-    return torch.where(signed, 126, 253).int(), torch.where(signed, 80, 176).int()
+    return 126 + 127 * unsigned, 80 + 96 * unsigned
+
+
+def _position(depth: Tensor, knee: Tensor) -> Tensor:
+    """A depth below the top in fine steps, of which a coarse one counts as one."""
+    return torch.minimum(depth, knee + ((depth - knee) >> 2))
 
 
 def quantize(values: Tensor, bits: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The codes and scales of flat `values`; with random `bits`, rounded without bias."""
     x = _blocks(values.float())
-    magnitude = x.view(torch.int32) & 0x7FFFFFFF
-    largest = torch.where(magnitude < _INFINITY, magnitude, 0).amax(dim=1, keepdim=True)
-    top = (largest + ((1 << _COARSE_SHIFT) - 1)) >> _COARSE_SHIFT << _COARSE_SHIFT
+    magnitude, negative = x.view(torch.int32) & 0x7FFFFFFF, x < 0
+    largest = (magnitude * (magnitude < _INFINITY)).amax(dim=1, keepdim=True)
+    top = (largest + ((1 << _COARSE_SHIFT) - 1)) & -(1 << _COARSE_SHIFT)
     top = top.clamp(_SMALLEST_TOP, _LARGEST_TOP)
-    signed = (x < 0).any(dim=1, keepdim=True)
-    levels, fine = _ladder(signed)
-    depth, knee = (top - magnitude).clamp_min(0), fine << _FINE_SHIFT
-    position = torch.where(depth < knee, depth, knee + ((depth - knee) >> 2))
-    dither = (
+    signed = negative.any(dim=1, keepdim=True)
+    unsigned = (~signed).int()
+    levels, fine = _ladder(unsigned)
+    code = _position((top - magnitude).clamp_min(0), fine << _FINE_SHIFT)
+    code += (
         1 << (_FINE_SHIFT - 1) if bits is None else _blocks(bits) >> (31 - _FINE_SHIFT)
     )
-    code = torch.maximum(levels - ((position + dither) >> _FINE_SHIFT), (~signed).int())
-    code = torch.where(magnitude == 0, 0, code)
+    code = torch.maximum(levels - (code >> _FINE_SHIFT), unsigned)
+    code *= magnitude != 0
     code = torch.where(magnitude == _INFINITY, levels + 1, code)
-    code = torch.where(x < 0, -code, code)
+    code = torch.where(negative, -code, code)
     code = torch.where(magnitude > _INFINITY, levels + 2, code)
     code = ((code + 128) & 255) - 128
-    scales = torch.where(signed, -1.0, 1.0).float() * top.view(torch.float32)
+    scales = torch.where(signed, -top.view(torch.float32), top.view(torch.float32))
     return code.to(torch.int8).view(-1)[: values.numel()], scales.view(-1)
 
 
@@ -57,12 +65,13 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """Flat codes as float32."""
     raw, scales = _blocks(codes.int()), scales.view(-1, 1)
     signed = scales < 0
-    levels, fine = _ladder(signed)
-    code = torch.where(signed, raw.abs(), raw & 255)
-    steps = levels - code
-    depth = (steps << _FINE_SHIFT) + ((steps - fine).clamp_min(0) * 3 << _FINE_SHIFT)
-    magnitude = ((scales.view(torch.int32) & 0x7FFFFFFF) - depth).clamp_min(1)
-    magnitude = torch.where(code == 0, 0, magnitude)
-    magnitude = torch.where(steps < 0, _INFINITY + ((-1 - steps) << 22), magnitude)
+    levels, fine = _ladder((~signed).int())
+    negative = signed & (raw < 0)
+    steps = levels - torch.where(negative, -raw, raw & 255)
+    depth = (steps + (steps - fine).clamp_min(0) * 3) << _FINE_SHIFT
+    magnitude = (scales.abs().view(torch.int32) - depth).clamp_min(1)
+    del depth
+    magnitude *= raw != 0
+    magnitude = torch.where(steps < 0, _INFINITY + (~steps << 22), magnitude)
     values = magnitude.view(torch.float32)
-    return torch.where(signed & (raw < 0), -values, values).view(-1)[: codes.numel()]
+    return torch.where(negative, -values, values).view(-1)[: codes.numel()]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.keywords import Rounding
-from ..core.operands import CPU_PIECE
+from ..core.operands import piece_size
 from ..core.placement import Placement
 from ..core.scalars import Value
 from ..core.storage import Storage
@@ -28,13 +28,12 @@ def round_to(x: Tensor, dtype: torch.dtype, bits: Tensor | None) -> Tensor:
     """float32 values that the 16-bit `dtype` holds exactly: the nearest, or by random
     `bits`. It works on bit patterns, as Inductor drops a cast there and back."""
     dropped = 16 if dtype is torch.bfloat16 else 13
-    magnitude = x.abs()
-    # float16's subnormals have the spacing of its first normal octave.
-    subnormal = magnitude < _SMALLEST_NORMAL_HALF
-    lift = torch.where(subnormal, _SMALLEST_NORMAL_HALF, 0.0).float()
+    pattern = x.abs()
     if dtype is torch.float16:
-        magnitude = magnitude + lift
-    pattern = magnitude.view(torch.int32).clamp_max(0x7F800000)
+        # Its subnormals have the spacing of its first normal octave.
+        lift = (pattern < _SMALLEST_NORMAL_HALF).float() * _SMALLEST_NORMAL_HALF
+        pattern = pattern + lift
+    pattern = pattern.view(torch.int32).clamp_max(0x7F800000)
     if bits is None:
         pattern = pattern + ((1 << (dropped - 1)) - 1) + ((pattern >> dropped) & 1)
     else:
@@ -134,8 +133,9 @@ class Quantized(Stochastic):
         codes = at.local(state).view(-1)
         values = values.expand(at.local(state).shape).reshape(-1)
         scales = codes.new_empty(block_count(len(codes)), dtype=torch.float32)
-        for start in range(0, len(codes), CPU_PIECE):
-            stop = start + CPU_PIECE
+        size = piece_size(codes.device, rounded=True)
+        for start in range(0, len(codes), size):
+            stop = start + size
             blocks = self.extra_range(start, stop)
             codes[start:stop], scales[blocks] = quantize(values[start:stop])
         return {key: state, scale_key(key): scales}

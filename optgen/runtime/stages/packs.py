@@ -23,7 +23,8 @@ class Packs:
         # The rows of a window follow the members, so a pack of those can have no gaps.
         if len(small) < 2 or batch.rule.shaped and len(small) < len(sizes):
             small = []
-        cuts = pieces([sizes[member] for member in small], piece_size(batch.device))
+        limit = piece_size(batch.device)
+        cuts = pieces([sizes[member] for member in small], limit, cut=False)
         runs = [small[piece.members] for piece in cuts]
         room = max((sum(sizes[member] for member in run) for run in runs), default=0)
         scratch: dict[_Role, Tensor] = {}

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from ..core.job import Job
+from ..core.operands import on_cpu
 from ..core.rule import Rule
 from ..core.scalars import Value
 from ..core.terms import Steps
 from .launch import Kernels, Launch, Stage
+from .sheet_kernels import SheetKernels
 from .torch_kernels import TorchKernels
 
 
@@ -37,7 +39,12 @@ class Stages:
 
     def run(self, job: Job, packed: bool = False) -> Steps | None:
         """With `packed`, small tensors share a call."""
-        return self.run_with(lambda launch: TorchKernels(launch, packed).run(), job)
+        batch = job.batch
+        flat = (
+            not on_cpu(batch.device) and not job.rule.shaped and batch.traits.ordinary
+        )
+        kernels = SheetKernels if flat and not torch.is_grad_enabled() else TorchKernels
+        return self.run_with(lambda launch: kernels(launch, packed).run(), job)
 
     def run_with(self, kernels: Kernels, job: Job) -> Steps | None:
         def launch(index: int, scalars: Sequence[Value]) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.operands import piece_size
+from ..core.operands import on_cpu, piece_size
 from .kernel_function import Variant, kernel_function
 from .launch import Action, Launch, Window
 from .packs import Pack, Packs
-from .segments import reduce_segments
+from .rows import reduce_each
 
 
 class TorchKernels:
@@ -40,7 +40,7 @@ class TorchKernels:
         packs: list[Pack] = []
         alone: Any = range(len(job.sizes))
         if self.packed and job.sizes is job.batch.sizes:
-            packs, alone = job.batch.memo(Packs).divided
+            packs, alone = self.packs().divided
         for pack in packs:
             self._run_pack(pack)
         may_cut = (
@@ -52,9 +52,14 @@ class TorchKernels:
             for start in range(0, size, limit or max(size, 1)):
                 self._run_piece(member, start, min(start + (limit or size), size))
 
+    def packs(self) -> Packs:
+        """On a device, scratch that every batch kept would add up to the model's size."""
+        batch = self.job.batch
+        return batch.memo(Packs) if on_cpu(batch.device) else Packs(batch)
+
     def piece_limit(self) -> int | None:
         """The most elements in a call, which bounds its temporaries."""
-        return piece_size(self.job.batch.device)
+        return piece_size(self.job.batch.device, rounded=self.stochastic)
 
     def call(
         self, variant: Variant, data: Any, extras: Any, inputs: Any, *rest: Any
@@ -79,11 +84,7 @@ class TorchKernels:
             x.flat_parts(member, start, stop) if x else (None, None)
             for x in self.operands
         ]
-        counters = None
-        if self.stochastic:
-            storage = next(s for s in self.variant.storages if s and s.stochastic)
-            indices = torch.arange(len(parts), device=job.batch.device)
-            counters = storage.first_counter(job.random_keys[member], indices) + start
+        counters = job.first_counters[member] + start if self.stochastic else None
         data, extras = map(list, zip(*parts, strict=True))
         inputs, scalars = self.inputs_of(members), self.scalars_of(member)
         values = self.call(self.variant, data, extras, inputs, scalars, counters)
@@ -107,7 +108,7 @@ class TorchKernels:
                 pack.scatter(operand)
         for op, window, value in self._with_windows(values):
             if not window.reduced:
-                value = reduce_segments(value, pack.lengths, op)
+                value = reduce_each(value.split(pack.sizes), op)
             rows = _reduced(value, op, window).view(len(pack.members), -1)
             window.rows[pack.indices] = rows.to(window.rows.dtype)
 
@@ -119,10 +120,6 @@ class TorchKernels:
             ("amax" if output.action is Action.AMAX else "sum", window, value)
             for (output, window), value in zip(wanted, values, strict=True)
         ]
-
-
-def on_cpu(device: torch.device) -> bool:
-    return device.type == "cpu"
 
 
 def _expanded(window: Window, members: slice, dtype: torch.dtype) -> Tensor:

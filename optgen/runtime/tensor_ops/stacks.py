@@ -1,5 +1,6 @@
 """Reductions and reshapes, for one parameter alone or for several in a stack."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,17 +10,14 @@ from torch import Tensor
 
 from ..core.batch import Batch
 from ..core.scalars import Value, widest_dtype
-from ..core.strides import flat, is_dense
+from ..core.strides import flat, is_dense, same_order
 from ..core.terms import Tensors
-from ..core.uploads import upload
-from ..stages.segments import reduce_segments
+from ..stages.rows import ROW, WORTH_A_LAUNCH, Rows, reduce_each, views_like
 
 Dim = int | str | None
 STACK_CAPACITY = 1 << 20
 """Elements in a batch whose tensors go whole to torch's matrix operations."""
 _NORM_PIECE = 1 << 16
-_WORTH_A_LAUNCH = 1 << 19
-"""Elements that a GPU writes and reads in about the time of one launch."""
 
 
 class Share(NamedTuple):
@@ -178,25 +176,31 @@ class Stack(Alone):
     def scalars(self, value: Value) -> Any:
         if not isinstance(value, Tensor):
             return value
-        value = value.reshape(-1).expand(self.lead)
         if value.is_cpu and type(value) is Tensor:
-            return super().scalars(value).tolist()
-        value = super().scalars(value)
-        return self._filled(value) or list(value.unbind())
+            return super().scalars(value.reshape(-1).expand(self.lead)).tolist()
+        value = super().scalars(value).reshape(-1)
+        return self._filled(value) or list(value.expand(self.lead).unbind())
+
+    def factor(self, value: Value) -> Any:
+        """`scalars` for a product or a quotient, which can take one tensor for all."""
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_cpu:
+            return value.reshape(()).to(self.dtype)
+        return self.scalars(value)
 
     def _filled(self, value: Tensor) -> list[Tensor]:
         """Each parameter's scalar in all of its elements, where that saves launches:
         on a GPU, a `_foreach` function loops over tensors that it has to broadcast."""
         sizes = [tensor.numel() for tensor in self.like]
-        if value.is_cpu or len(sizes) < 2 or sum(sizes) > _WORTH_A_LAUNCH * len(sizes):
+        if value.is_cpu or len(sizes) < 2:
             return []
-        counts = upload(sizes, torch.int64, self.device)
-        each_one = value.reshape(-1).expand(self.lead)
-        parts = each_one.repeat_interleave(counts, output_size=sum(sizes)).split(sizes)
-        return [
-            part.as_strided(tensor.shape, tensor.stride())
-            for part, tensor in zip(parts, self.like, strict=True)
-        ]
+        if value.numel() == 1:
+            shared = value.reshape(1).expand(max(sizes)).contiguous()
+            return views_like(shared, [0] * len(sizes), self.like)
+        if sum(sizes) > WORTH_A_LAUNCH * len(sizes):
+            return []
+        rows = Rows(sizes, self.device)
+        filled = rows.column(value.reshape(-1)).expand(-1, ROW).contiguous()
+        return views_like(filled, rows.starts, self.like)
 
     def reduce(self, x: Any, op: str, dim: Dim = None) -> Tensor:
         if isinstance(x, Tensor):
@@ -209,10 +213,8 @@ class Stack(Alone):
             return self.reduce(self.of(x), op, dim)
         if op == "norm" and not x[0].is_cpu:
             return self._scalar(torch.stack(torch._foreach_norm(x)))
-        if len(x) > 2 and not x[0].is_cpu:
-            joined = torch.cat([tensor.reshape(-1) for tensor in x])
-            lengths = upload([t.numel() for t in x], torch.int64, self.device)
-            return self._scalar(reduce_segments(joined, lengths, op))
+        if not x[0].is_cpu:
+            return self._scalar(reduce_each(x, op))
         return self._scalar(torch.stack([_reduce_all(tensor, op) for tensor in x]))
 
 
@@ -221,24 +223,28 @@ def stack_for(batch: Batch, count: int) -> Stack:
     return Stack(count, batch.rule.stack_rank(shape), shape, batch.dtype, batch.device)
 
 
+def _alike(values: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    """Whether the two lists can be walked side by side, as flat memory."""
+    return all(
+        isinstance(a, Tensor)
+        and a.shape == b.shape
+        and same_order(a, b)
+        and is_dense(a)
+        for a, b in zip(values, tensors, strict=True)
+    )
+
+
 def each(function: Callable[..., Tensor], *operands: Any) -> list[Tensor]:
     """`function` for each parameter, where torch has no `_foreach` form of it."""
     lists = [x for x in operands if isinstance(x, list | tuple)]
     first = next(x for x in lists if isinstance(x[0], Tensor))
-    alike = all(
-        isinstance(a, Tensor) and a.shape == b.shape
-        for x in lists
-        for a, b in zip(x, first, strict=True)
-    )
-    if len(first) > 2 and not first[0].is_cpu and alike:
+    if len(first) > 2 and not first[0].is_cpu and all(_alike(x, first) for x in lists):
         # A launch costs more than a copy here.
         joined = (
-            torch.cat([t.reshape(-1) for t in x]) if isinstance(x, list | tuple) else x
+            torch.cat(list(map(flat, x))) if isinstance(x, list | tuple) else x
             for x in operands
         )
-        parts = function(*joined).split([tensor.numel() for tensor in first])
-        return [
-            part.view(tensor.shape) for part, tensor in zip(parts, first, strict=True)
-        ]
+        starts = itertools.accumulate((x.numel() for x in first[:-1]), initial=0)
+        return views_like(function(*joined), list(starts), first)
     columns = (x if isinstance(x, list | tuple) else [x] * len(first) for x in operands)
     return [function(*row) for row in zip(*columns, strict=True)]

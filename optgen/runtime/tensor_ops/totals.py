@@ -32,7 +32,9 @@ class Total(NamedTuple):
         shares = [[start] for _ in range(count)]
         for group, _, share in waiters:
             reduced = getattr(where(share.active, share.values, neutral), self.op)()
-            shares[group % count].append(reduced.to(device, non_blocking=True))
+            # Only CUDA's later work is sure to wait for such a copy.
+            queued = device.type == "cuda"
+            shares[group % count].append(reduced.to(device, non_blocking=queued))
         totals = [getattr(torch.stack(parts), self.op)() for parts in shares]
         if process_group is not None:
             all_reduce(totals, [process_group], maximum=self.op == "amax")
