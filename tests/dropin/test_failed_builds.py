@@ -107,6 +107,8 @@ def test_fused_finishes_a_step_whose_later_graph_fails(no_inductor_for_bfloat16)
     optimizer, expected = (two_dtypes(cls, implementation="fused") for _ in range(2))
     with pytest.warns(UserWarning, match="(?s)runs uncompiled.*no space left"):
         take_steps(optimizer, range(2))
+    ways = [route.implementation for route in optimizer.routes().values()]
+    assert sorted(set(ways)) == ["fused", "stages"]
     with torch.compiler.set_stance("force_eager"):
         take_steps(expected, range(2))
     assert_alike(optimizer, expected, 0)

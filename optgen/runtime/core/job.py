@@ -110,6 +110,10 @@ class Job:
             keys = batch.traits.keys[: batch.operand_keys]
             count_versions(self.params + [x[key] for x in self.entries for key in keys])
 
+    def note_stages(self, reason: str, name: str = "stages") -> None:
+        """Has `routes()` say that the implementation's own code did not run."""
+        self.batch.detour = name, f"the stages run uncompiled, as {reason}"
+
     def mark_written(self) -> None:
         """Tells autograd that a kernel writes the operands. It is quickest before the
         kernel, which drives the tensors' headers out of the cache."""

@@ -77,6 +77,7 @@ def _kernels_for(launch: Launch) -> TorchKernels:
     job = launch.job
     rounds = any(operand.storage.stochastic for operand in job.present)
     if not (job.batch.fingerprint or has_memory(job.operand(PARAM).data[0])):
+        job.note_stages("the tensors have no memory")
         return TorchKernels(launch, packed=True)
     # The other stances let a first call run eagerly, and so give no graph to keep.
     direct = compiler_stance() in ("default", "force_eager", "fail_on_recompile")
@@ -147,4 +148,5 @@ class GuardedKernels(TorchKernels):
             except compile_errors() as error:
                 _unbuilt_kernels.add(kernel)
                 warn_uncompiled(error)
+        self.job.note_stages("torch.compile failed")
         return super().call(variant, data, extras, inputs, *rest)

@@ -142,6 +142,7 @@ class SlotKernels(TorchKernels):
             function = kernel.eager
             unbuilt.add(kernel)
             warn_uncompiled(error)
+            job.note_stages("torch.compile failed")
 
         job.mark_written()
         count, table = len(job.sizes), launch.scalar_table(self.variant.dtype)
