@@ -90,5 +90,6 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.peers --plot build/adamw.png
 	$(BIN)/python -m benchmarks.low_memory
 	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.launches
 
 include gpu.mk

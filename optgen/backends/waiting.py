@@ -10,7 +10,6 @@ from optgen.ir.algorithm import Algorithm
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node
 from optgen.ir.statements import Body, Branch, Let, is_total, live_after_each
 
-_OWN = None
 _both = functools.partial(build.elementwise, "logical_and")
 
 
@@ -21,25 +20,24 @@ def _either(a: Node, b: Node) -> Node:
 def holds_temporaries(algorithm: Algorithm) -> Node:
     """The hoisted condition under which it may."""
     homes = frozenset([algorithm.param, *(x.variable for x in algorithm.tensor_slots)])
-    memory: dict[Node, dict[Node | None, Node]] = {x: {x: TRUE} for x in homes}
-    """For a variable, the conditions under which it lies in each home, or in `_OWN`."""
+    owns: dict[Node, Node] = {}
+    """For a variable, the condition under which it has memory of its own."""
+    borrows: dict[Node, set[Node]] = {}
     waits: list[Node] = []
 
+    def assign(variable: Node, path: Node, is_own: Node) -> None:
+        elsewhere = _both(build.negated(path), owns.get(variable, FALSE))
+        owns[variable] = _either(_both(path, is_own), elsewhere)
+
     def let(target: Node, value: Node, path: Node) -> None:
-        if target in homes:  # Other names for its old value get a copy.
-            for places in (x for name, x in memory.items() if name not in homes):
-                copied = _both(path, places.get(target, FALSE))
-                places[_OWN] = _either(places.get(_OWN, FALSE), copied)
-            return
-        old = memory.get(target, {})
-        new = memory.get(value, {}) if value.op == "var" else {_OWN: TRUE}
-        memory[target] = {
-            place: _either(
-                _both(path, new.get(place, FALSE)),
-                _both(build.negated(path), old.get(place, FALSE)),
-            )
-            for place in old | new
-        }
+        if target in homes:  # Whatever may be a name for its old value gets a copy.
+            for variable in (x for x, roots in borrows.items() if target in roots):
+                assign(variable, path, TRUE)
+        elif value.op == "var":
+            borrows.setdefault(target, set()).update([value, *borrows.get(value, ())])
+            assign(target, path, owns.get(value, FALSE))
+        else:
+            assign(target, path, TRUE)
 
     def follow(body: Body, live: frozenset[Node], path: Node) -> None:
         for step, after in zip(body, live_after_each(body, live), strict=True):
@@ -47,10 +45,7 @@ def holds_temporaries(algorithm: Algorithm) -> Node:
                 follow(step.then, after, _both(path, step.test))
                 follow(step.otherwise, after, _both(path, build.negated(step.test)))
             elif is_total(step):
-                held = (
-                    x.get(_OWN, FALSE) for name, x in memory.items() if name in after
-                )
-                waits.extend(_both(path, each) for each in held)
+                waits.extend(_both(path, owns[x]) for x in owns if x in after)
             elif isinstance(step, Let) and step.target.kind is Kind.PARAM:
                 let(step.target, step.value, path)
 

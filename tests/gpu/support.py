@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from optgen import amax, amin, mean, optimizer
+from optgen import amax, amin, mean, optimizer, sum
 from tests.configurations import configurations
 from tests.support import SPECS, algorithm, optimizer_class, params_of
 
@@ -25,6 +25,18 @@ MEMORY_SETTINGS = {
 def Extremes(p, g, t, *, lr=0.1):
     """Reductions that the catalogue has few of."""
     p = p - lr * (amax(g - 9) * amin(p) + amax(g, dim=0) + mean(g, dim=1))
+
+
+@optimizer
+def Waits(p, g, t, *, lr=0.1, holds="nothing"):
+    """Has a value of the parameter's size alive at a total, in each of several ways."""
+    kept = g
+    if holds == "a result":
+        kept = g * p
+    elif holds == "an old value":
+        kept = p
+        p = 0.99 * p
+    p = p - lr * kept / sum(g**2, over="optimizer")
 
 
 def sampled(*names):

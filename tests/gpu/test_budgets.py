@@ -5,26 +5,11 @@ import functools
 import pytest
 import torch
 
-from benchmarks.launches import ROWS, Meter, Row, metered_step, table_line
-from optgen import optimizer, sum
-from tests.gpu.support import MEMORY_SETTINGS, busy_settings, sampled
+from benchmarks.launches import ROWS, Meter, metered_step, table_line
+from tests.gpu.support import MEMORY_SETTINGS, Waits, busy_settings, sampled
 from tests.support import ROOT, WIDE, algorithm, make, optimizer_class
 
 MIB = 2**20
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _count_each_row_once():
-    costs, count = {}, Row.cost
-
-    def cost(row, *module):
-        if (key := (str(row), *module)) not in costs:
-            costs[key] = count(row, *module)
-        return costs[key]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Row, "cost", cost)
-        yield
 
 
 def meta(*shape, dtype=torch.float32):
@@ -108,9 +93,10 @@ def test_other_models_of_a_billion_parameters_keep_to_it_too(row, shapes):
 def assert_bounded(build, dtype=torch.float32, shape=(4096, 4096), count=5):
     """There are enough tensors to fill a piece, and then twice as many."""
     few, many = (metered_step(build, [shape] * n, dtype) for n in (count, 2 * count))
-    assert 0 < many.peak < few.peak + MIB
+    assert many.launches and many.peak < few.peak + MIB
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 @pytest.mark.parametrize("name", sampled("Lamb", "Adafactor"))
 @pytest.mark.parametrize("implementation", ["foreach", "single"][: 1 + WIDE])
 @pytest.mark.parametrize(
@@ -136,18 +122,6 @@ def test_temporaries_do_not_grow_with_the_model(name, implementation, setting):
         keywords = {"capturable": True}
     build = functools.partial(make, name, implementation=implementation, **keywords)
     assert_bounded(build, dtype, count=8)
-
-
-@optimizer
-def Waits(p, g, t, *, lr=0.1, holds="nothing"):
-    """Has a value of the parameter's size alive at a total, in each of several ways."""
-    kept = g
-    if holds == "a result":
-        kept = g * p
-    elif holds == "an old value":
-        kept = p
-    p = 0.99 * p
-    p = p - lr * kept / sum(g**2, over="optimizer")
 
 
 @pytest.mark.parametrize("holds", ["nothing", "a result", "an old value", "maximize"])

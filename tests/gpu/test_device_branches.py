@@ -10,12 +10,12 @@ from optgen import amax, amin, mean, optimizer
 from tests.agreement import disagreement
 from tests.gpu.support import (
     MEMORY_SETTINGS,
+    Waits,
     assert_same,
     busy_settings,
     replace_in_runtime,
     sampled,
 )
-from tests.gpu.test_budgets import Waits
 from tests.support import (
     SPECS,
     make,

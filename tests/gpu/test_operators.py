@@ -88,6 +88,7 @@ def assert_fits_mps(monkeypatch, build, shapes, dtype):
 @pytest.mark.parametrize("implementation", ["foreach", "single"])
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("setting", ["float32", *MEMORY_SETTINGS])
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 @pytest.mark.one_in(7)
 def test_every_class_fits(monkeypatch, name, implementation, capturable, setting):
     if optimizer_class(name).rule.sparse == "only":

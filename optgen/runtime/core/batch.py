@@ -54,6 +54,8 @@ class BatchTraits(NamedTuple):
     """The tensors of an entry that a step uses."""
     new: frozenset[str]
     step_count: float | None
+    host_scalars: tuple[float, ...]
+    """The scalar states that the host keeps for parameters on a device."""
     shape: Hashable
     """As much of the shape as the equations read."""
     placement: Hashable

@@ -213,10 +213,16 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Batc
         keys=tuple(keys),
         new=member.new,
         step_count=float(entry["step"]) if counted_here else None,
+        host_scalars=() if p.is_cpu else _host_scalars(member),
         shape=read[rule.shape_use] if p.numel() else shape,
         placement=states.placement.batch_key(rule.elementwise),
         apart=member.index if entangled or grad.is_sparse or not ordinary else None,
     )
+
+
+def _host_scalars(member: _Member) -> tuple[float, ...]:
+    small = (member.entry[x.key] for x in member.states.existing if not x.like_param)
+    return tuple(float(state) for state in small if state.is_cpu)
 
 
 def _storages(

@@ -50,7 +50,7 @@ class Storage:
         """Flat `data` in `dtype`; `data` itself, where it is that already."""
         return data.to(dtype)
 
-    def first_counter(self, key: Value, operand: int) -> Value:
+    def first_counter(self, key: Value, operand: Value) -> Value:
         """The counter from which the random bits of a tensor's first element come."""
         return 0
 

@@ -47,8 +47,8 @@ class InPlace:
 
     def run_stages(self, job: Job, reason: str) -> Steps | None:
         """Runs the stages eagerly, where in-place code cannot take the step."""
-        name = "stages" if self.takes_lists else self.name
-        job.batch.detour = name, f"the stages run uncompiled, as {reason}"
+        # One parameter at a time, they are what "single" stands for.
+        job.note_stages(reason, "stages" if self.takes_lists else self.name)
         steps: Steps | None = job.rule.stages.run(job, packed=self.takes_lists)
         return steps
 

@@ -51,7 +51,7 @@ class Stochastic(Storage):
     rounding: ClassVar[Rounding] = "stochastic"
     stochastic = True
 
-    def first_counter(self, key: Value, operand: int) -> Value:
+    def first_counter(self, key: Value, operand: Value) -> Value:
         return counter_start(key, operand)
 
     def encode(self, value: Tensor, counter: Value) -> tuple[Tensor, Tensor | None]:

@@ -46,7 +46,7 @@ class SheetKernels:
             sheet.column(x.index_select(0, sheet.indices)) if _varies(x) else x
             for x in self.scalars
         ]
-        loaded = [x and sheet.load(x).view(-1, ROW) for x in self.read]
+        loaded = [sheet.load(x).view(-1, ROW) if x else None for x in self.read]
         results = self._results(loaded, scalars)
         del loaded
         for output, window, value in results:
@@ -60,7 +60,7 @@ class SheetKernels:
     def _run_range(self, member: int, start: int, stop: int) -> None:
         scalars = [x[member] if _varies(x) else x for x in self.scalars]
         dtype = self.variant.dtype
-        loaded = [x and x.load(member, start, stop, dtype) for x in self.read]
+        loaded = [x.load(member, start, stop, dtype) if x else None for x in self.read]
         results = self._results(loaded, scalars)
         del loaded
         for output, window, value in results:

@@ -193,13 +193,14 @@ class Stack(Alone):
         sizes = [tensor.numel() for tensor in self.like]
         if value.is_cpu or len(sizes) < 2:
             return []
-        if value.numel() == 1:
-            shared = value.reshape(1).expand(max(sizes)).contiguous()
+        value = value.reshape(-1)
+        if len(value) == 1 or not value.stride(0):
+            shared = value[0].expand(max(sizes)).contiguous()
             return views_like(shared, [0] * len(sizes), self.like)
         if sum(sizes) > WORTH_A_LAUNCH * len(sizes):
             return []
         rows = Rows(sizes, self.device)
-        filled = rows.column(value.reshape(-1)).expand(-1, ROW).contiguous()
+        filled = rows.column(value).expand(-1, ROW).contiguous()
         return views_like(filled, rows.starts, self.like)
 
     def reduce(self, x: Any, op: str, dim: Dim = None) -> Tensor:
