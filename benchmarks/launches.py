@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optgen import optim
 from optgen.measuring.models import MODELS, Shape
-from optgen.runtime.core.strides import is_dense
+from optgen.optim._runtime.core.strides import is_dense
 
 CHUNK, CHUNKS_IN_A_LAUNCH = 65536, 320
 TENSORS_IN_A_LAUNCH = (110, 64, 48, 36, 30)

@@ -62,7 +62,7 @@ RUNTIME_FOLDERS = {
     "extras": "core",
     "stages": "core",
     "tensor_ops": "core sharded stages",
-    "in_place": "core tensor_ops",
+    "in_place": "core stages tensor_ops",
     "fused": "core stages",
     "native_c": "core stages",
     "native_triton": "core stages",

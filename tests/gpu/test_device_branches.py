@@ -2,12 +2,16 @@
 
 import contextlib
 import math
+import random
 
 import pytest
 import torch
 
 from optgen import amax, amin, mean, optimizer
 from tests.agreement import disagreement
+from tests.compiler.helpers import load
+from tests.compiler.random_specs import random_settings, random_spec
+from tests.compiler.test_fuzz import agrees_or_is_refused
 from tests.gpu.support import (
     MEMORY_SETTINGS,
     Waits,
@@ -113,3 +117,12 @@ def test_rounding_and_codes_have_the_cpus_bits(name, setting, capturable):
     usual = stepped(name, setting, **keywords)
     with not_on_the_cpu(piece=40 * 256):
         assert_same(stepped(name, setting, **keywords), usual, rtol=0, atol=0)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("seed", range(60))
+def test_random_specs_agree(seed, tmp_path):
+    chance = random.Random(seed)
+    spec = load(tmp_path, random_spec(chance))
+    with not_on_the_cpu(piece=8 if seed % 2 else 256):
+        agrees_or_is_refused(spec, random_settings(chance), torch.float64)
