@@ -50,12 +50,15 @@ class Storage:
         """Flat `data` in `dtype`; `data` itself, where it is that already."""
         return data.to(dtype)
 
-    def first_counter(self, key: Value, operand: int) -> Value:
+    def first_counter(self, key: Value, operand: Value) -> Value:
         """The counter from which the random bits of a tensor's first element come."""
         return 0
 
     def encode(self, value: Tensor, counter: Value) -> tuple[Tensor, Tensor | None]:
-        """What to copy into the data and the extra tensor, to store the flat `value`."""
+        """What to copy into the data and the extra tensor, to store the flat `value`.
+
+        A column of counters has one for each of as many equal rows of it.
+        """
         return value, None
 
     def allocate(self, key: str, values: Tensor, p: Tensor, at: Placement) -> Entry:

@@ -14,14 +14,15 @@ from torch import Tensor
 
 from ..core.batch import Batch
 from ..core.job import Job
-from ..core.operands import GRAD, PARAM, piece_size
+from ..core.operands import GRAD, PARAM, on_cpu, piece_size
 from ..core.rule import Rule
 from ..core.strides import has_memory
 from ..core.terms import Steps
 from ..stages.kernel_function import Variant, kernel_function
 from ..stages.launch import Launch
+from ..stages.packs import Packs
 from ..stages.running import Stages
-from ..stages.torch_kernels import TorchKernels, on_cpu
+from ..stages.torch_kernels import TorchKernels
 from .compiled import compiled_function, warn_uncompiled
 from .slots import SlotKernels
 from .torch_private import (
@@ -76,6 +77,7 @@ def _kernels_for(launch: Launch) -> TorchKernels:
     job = launch.job
     rounds = any(operand.storage.stochastic for operand in job.present)
     if not (job.batch.fingerprint or has_memory(job.operand(PARAM).data[0])):
+        job.note_stages("the tensors have no memory")
         return TorchKernels(launch, packed=True)
     # The other stances let a first call run eagerly, and so give no graph to keep.
     direct = compiler_stance() in ("default", "force_eager", "fail_on_recompile")
@@ -102,6 +104,9 @@ def _guarded_kernel(variant: Variant, *_: Any) -> Callable[..., Any]:
 
 class GuardedKernels(TorchKernels):
     """A call of `torch.compile`'s function for each tensor, or pack of small ones."""
+
+    def packs(self) -> Packs:
+        return self.job.batch.memo(Packs)
 
     def piece_limit(self) -> int | None:
         """Compiled code has no temporaries, unless it rounds."""
@@ -143,4 +148,5 @@ class GuardedKernels(TorchKernels):
             except compile_errors() as error:
                 _unbuilt_kernels.add(kernel)
                 warn_uncompiled(error)
+        self.job.note_stages("torch.compile failed")
         return super().call(variant, data, extras, inputs, *rest)
