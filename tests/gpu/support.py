@@ -7,6 +7,15 @@ from tests.support import SPECS, algorithm, optimizer_class, params_of
 
 BETAS_DECIDE_A_STATE = ("Prodigy",)
 """These must read their betas on the host, to know which states exist."""
+MEMORY_SETTINGS = {
+    "kahan": (torch.bfloat16, {"rounding": "kahan"}),
+    "int8": (torch.float32, {"state_dtype": torch.int8}),
+    "stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
+    "master": (torch.bfloat16, {"rounding": "master"}),
+    "float16-int8": (torch.float16, {"rounding": "kahan", "state_dtype": torch.int8}),
+}
+"""The parameters' dtype, and the keywords."""
+SETTINGS = {"float32": (torch.float32, {})} | MEMORY_SETTINGS
 
 
 @optimizer

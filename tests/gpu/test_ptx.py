@@ -1,5 +1,7 @@
 """The kernels compile for GPUs that are not here. Only Triton's driver is replaced."""
 
+import contextlib
+import io
 import re
 from types import SimpleNamespace
 
@@ -8,11 +10,20 @@ import torch
 
 from optgen import State, amax, mean, optimizer
 from optgen.operations import OPERATIONS
+from optgen.optim._runtime.core.optimizer import rehearse
 from optgen.optim._runtime.native.shared_text import TRITON_HEADER
-from optgen.optim._runtime.native_triton import kernels as triton_kernels
-from optgen.optim._runtime.native_triton.programs import TritonProgram, triton_kernel
-from tests.gpu.support import Extremes, assert_same, busy_settings, sampled
-from tests.support import WIDE, algorithm, make, random_tensors, take_steps
+from optgen.optim._runtime.native_triton import kernels, programs
+from tests.gpu.support import SETTINGS, Extremes, assert_same, busy_settings
+from tests.support import (
+    SPECS,
+    WIDE,
+    make,
+    optimizer_class,
+    random_tensors,
+    set_gradients,
+    shapes_for,
+    take_steps,
+)
 
 WIDE_LOAD, WIDE_STORE = (
     re.compile(rf"\b{op}\.global[.\w:]*\.(v4\.[bfu]32|v2\.[bfu]64)")
@@ -20,83 +31,143 @@ WIDE_LOAD, WIDE_STORE = (
 )
 
 
-@pytest.fixture(
-    params=[pytest.param(80, marks=pytest.mark.wide), 90], ids="sm_{}".format
-)
-def compiled(request, monkeypatch, tmp_path, triton_on_cpu):
-    """A function from an optimizer to the PTX of its kernels, each with a launch of it."""
+@pytest.fixture
+def driver(monkeypatch, tmp_path, triton_on_cpu):
+    """That of a GPU with an empty cache, sm_90 unless `arch` is set. It notes launches."""
     import triton
     from triton.backends.compiler import GPUTarget
 
+    def launcher(source, metadata):
+        driver.signatures.append(list(source.signature.values()))
+        return lambda *arguments: driver.launches.append(arguments)
+
     driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
-        get_current_device=lambda: f"sm_{request.param}",
+        arch=90,
+        signatures=[],
+        launches=[],
+        get_current_target=lambda: GPUTarget("cuda", driver.arch, 32),
+        get_current_device=lambda: str(tmp_path),
         get_current_stream=lambda device: 0,
+        launcher_cls=launcher,
+        utils=SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
+            load_binary=lambda *_: (0, 0, 0, 0, 1024),
+            unload_module=lambda module: None,
+        ),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    found, launches = {}, [None]
-    launch, call = triton_kernels.launch_program, triton_kernels.TritonKernels.launch
+    monkeypatch.setenv("TRITON_DUMP_PTXAS_LOG", "1")
+    return driver
 
-    def compile_and_interpret(program, tiles, arguments, device):
-        kernel = triton_kernel(program, False).warmup(
-            *arguments, grid=(tiles,), **triton_kernels.compile_options(program)
+
+@pytest.fixture
+def compiled(driver, monkeypatch):
+    """By program, the PTX of each kernel that is built, and what `ptxas -v` says of it."""
+    found = {}
+
+    def build(program, device):
+        if program in found:
+            return
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            asm = programs.compile_program(program).asm
+        assert asm["cubin"] and f"sm_{driver.arch}" in asm["ptx"]
+        found[program] = SimpleNamespace(
+            ptx=asm["ptx"],
+            registers=int(re.search(r"Used (\d+) registers", log.getvalue())[1]),
+            spilled=max(map(int, re.findall(r"(\d+) bytes spill", log.getvalue()))),
         )
-        assert kernel.asm["cubin"] and f"sm_{request.param}" in kernel.asm["ptx"]
-        found[kernel.asm["ptx"]] = launches[-1]
-        launch(program, tiles, arguments, device)
 
-    def compiled(name, dtype=torch.float32, **keywords):
-        params = random_tensors([(64, 64)], dtype=dtype)
-        optimizer = make(name, params, implementation="native", **keywords)
-        if keywords.get("capturable"):
-            optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0])
-        take_steps(optimizer, range(1))
-        assert found
-        return found
-
-    monkeypatch.setattr(triton_kernels, "launch_program", compile_and_interpret)
-    monkeypatch.setattr(
-        triton_kernels.TritonKernels,
-        "launch",
-        lambda self, x: (launches.append(x), call(self, x)),
-    )
-    return compiled
+    monkeypatch.setattr(kernels, "load_program", build)
+    return found
 
 
-@pytest.mark.parametrize("name", sampled("AdamW", "Adafactor"))
-def test_every_kernel_compiles_with_wide_loads_and_stores(name, compiled):
-    capturable = name != "AdamW" and not algorithm(name).decomposes
-    found = compiled(name, **busy_settings(name) | {"capturable": capturable})
-    for ptx, launch in found.items():
-        if any(launch.job.operands[slot] for slot in launch.stage.reads):
-            assert WIDE_LOAD.search(ptx)
-        stores = launch.stage.written(launch.job.scalars.switches)
-        if stores or any(window and window.reduced for window in launch.results):
-            assert WIDE_STORE.search(ptx)
+def prepare(name, dtype=torch.float32, shapes=((64, 64), (4096,)), **keywords):
+    """Takes a step as far as its first change, by which all its kernels are built."""
+    params = random_tensors(shapes_for(name, shapes), dtype=dtype)
+    optimizer = make(name, params, implementation="native", **keywords)
+    set_gradients(optimizer, 0)
+    rehearse(optimizer)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no effect")
+@pytest.mark.parametrize(
+    "name, setting, arch",
+    [
+        pytest.param(
+            *case, marks=[pytest.mark.wide] * (case != ("Adafactor", "kahan", 90))
+        )
+        for name in SPECS
+        for case in [(name, "float32", 80), *((name, each, 90) for each in SETTINGS)]
+    ],
+)
+def test_every_kernel_is_vectorised_and_spills_nothing(
+    name, setting, arch, driver, compiled
+):
+    driver.arch = arch
+    dtype, keywords = SETTINGS[setting]
+    prepare(name, dtype, **busy_settings(name) | keywords)
+    assert compiled
+    for program, kernel in compiled.items():
+        stage = optimizer_class(name).rule.stages.each[program.stage]
+        wide = [bool(x and not x.blockwise) for x in program.storages]
+        assert not kernel.spilled, (program[1:], kernel.registers)
+        assert not re.findall(r"\b(?:div|rem)\.[su]64", kernel.ptx)
+        assert WIDE_LOAD.search(kernel.ptx) or not any(wide[i] for i in stage.reads)
+        assert WIDE_STORE.search(kernel.ptx) or not stage.stores
 
 
 @pytest.mark.parametrize(
-    "dtype, options, vectors",
+    "dtype, options, vectors, registers",
     [
-        (torch.float32, {}, (8, 6)),
-        (torch.bfloat16, {"rounding": "kahan"}, (5, 4)),
-        (torch.float32, {"state_dtype": torch.int8}, (10, 6)),
+        (torch.float32, {}, (8, 6), 64),
+        (torch.bfloat16, {"rounding": "kahan"}, (5, 4), 96),
+        (torch.float32, {"state_dtype": torch.int8}, (4, 2), 128),
         *[
-            (torch.float64, {}, (16, 12)),
-            (torch.float16, {}, (4, 3)),
-            (torch.float16, {"rounding": "stochastic"}, (4, 3)),
+            (torch.bfloat16, {"rounding": "stochastic"}, (4, 3), 96),
+            (torch.bfloat16, {"rounding": "master"}, (7, 6), 96),
+            (torch.float64, {}, (16, 12), 128),
+            (torch.float16, {}, (6, 5), 64),
+            (torch.float16, {"rounding": "stochastic"}, (6, 5), 96),
         ]
         * WIDE,
     ],
     ids=str,
 )
-def test_a_whole_tile_moves_only_in_128_bits(dtype, options, vectors, compiled):
-    """`vectors` is a thread's share of the bytes that AdamW reads and writes, over 16."""
-    (ptx,) = compiled("AdamW", dtype, **options)
+def test_adamws_registers_and_vectors(dtype, options, vectors, registers, compiled):
+    """`vectors` is a thread's share of the bytes that it reads and writes, over 16. Its
+    eight 8-bit codes go as 64 bits."""
+    prepare("AdamW", dtype, **options)
+    (kernel,) = compiled.values()
+    ptx = kernel.ptx
+    assert kernel.registers <= registers and not kernel.spilled
     assert (len(WIDE_LOAD.findall(ptx)), len(WIDE_STORE.findall(ptx))) == vectors
     assert ".param .f64" in ptx  # Scalars arrive unrounded.
     assert not re.findall(r"\S*(?:\.approx|div\.full|\.ftz)\S*", ptx)
+
+
+def test_a_launch_takes_the_kernel_that_was_loaded_before(driver, monkeypatch):
+    """The runtime's branches for CUDA, and Triton's own path down to its launcher."""
+    gpu = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    for function in (programs.load_program.__wrapped__, programs.launch_program):
+        monkeypatch.setattr(
+            kernels,
+            function.__name__,
+            lambda *a, function=function: function(*a[:-1], gpu),
+        )
+    prepare("SGD")
+    (signature,) = driver.signatures
+    assert not driver.launches
+    for keywords in ({}, {"capturable": True, "lr": torch.tensor(0.5)}):
+        params = random_tensors([(1,), (programs.TRITON_TILE + 1,)])
+        take_steps(make("SGD", params, implementation="native", **keywords), range(1))
+    assert len(driver.signatures) == 1 and len(driver.launches) == 2
+    for launch in driver.launches:
+        kinds = [
+            {int: "i64", float: "fp64"}[type(x)] for x in launch[-len(signature) :]
+        ]
+        assert launch[:3] == (3, 1, 1) and kinds == signature
 
 
 @optimizer
@@ -136,33 +207,30 @@ def test_a_specs_names_do_not_collide_with_the_kernels(compiled):
 
 @pytest.mark.wide
 def test_only_a_switch_or_a_format_compiles_again(compiled):
-    def kernels(shapes, dtype=torch.bfloat16, **keywords):
+    def count(shapes, dtype=torch.bfloat16, **keywords):
         params = random_tensors(shapes, dtype=dtype)
         settings = {"momentum": 0.5, "implementation": "native"} | keywords
         take_steps(make("SGD", params, **settings), range(3))
-        return len(found)
+        return len(compiled)
 
-    found = compiled("SGD", torch.bfloat16, momentum=0.5)
-    assert kernels([(1,)], lr=1) == kernels([(16,)] * 16 + [(5000,)], lr=1e-50) == 1
-    assert kernels([(1,)], nesterov=True) == 2
-    assert kernels([(1,)], rounding="stochastic") == 3
-    assert kernels([(1,)], torch.float16) == 4
+    assert count([(1,)], lr=1) == count([(16,)] * 16 + [(5000,)], lr=1e-50) == 1
+    assert count([(1,)], capturable=True) == 1
+    assert count([(1,)], nesterov=True) == 2
+    assert count([(1,)], rounding="stochastic") == 3
+    assert count([(1,)], torch.float16) == 4
 
 
 @pytest.mark.wide
 def test_maxima_compile(compiled):
     params = random_tensors([(4, 5, 6)])
     take_steps(Extremes.build()(params, implementation="native"), range(1))
-    assert any(
-        output.action == "amax" and window and not window.reduced
-        for launch in compiled("SGD").values()
-        for output, window in zip(launch.stage.outputs, launch.results, strict=True)
-    )
+    stages = Extremes.build().rule.stages.each
+    outputs = [x for program in compiled for x in stages[program.stage].outputs]
+    assert any(x.action == "amax" and x.dim is None for x in outputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64][: 1 + WIDE], ids=str)
 def test_every_function_compiles_and_gives_torchs_values(dtype, compiled):
-    compiled("SGD", dtype, lr=1.0)
     a, b = random_tensors([(64,)] * 2, dtype=dtype)
     lines, expected = [], []
     for row in OPERATIONS.values():
@@ -170,11 +238,13 @@ def test_every_function_compiles_and_gives_torchs_values(dtype, compiled):
             lines.append(row.triton.format("tl.abs(x)", "y"))
             expected.append(getattr(torch, row.name)(*(a.abs(), b)[: row.arity]))
     source = f"""{TRITON_HEADER}
-def stage_0(a, b):
+def stage_0(first, second):
+    a, b = pointer(first, REAL), pointer(second, REAL)
     i = tl.arange(0, TILE)
     x, y = tl.load(a + i, mask=i < 64), tl.load(b + i, mask=i < 64)
     tl.store(a + i, {" + ".join(lines)}, mask=i < 64)
 """
-    program = TritonProgram(source, 0, dtype, (), (), (torch.Tensor, torch.Tensor))
-    triton_kernels.launch_program(program, 1, [a, b], a.device)
+    program = programs.TritonProgram(source, 0, dtype, (), ())
+    kernels.load_program(program, a.device)
+    kernels.launch_program(program, 1, [a, b], a.device)
     torch.testing.assert_close(a, sum(expected))

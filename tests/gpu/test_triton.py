@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from optgen.checking.agreement import DTYPES
+from optgen.optim._runtime.native.shared_text import TRITON_HEADER
 from optgen.optim._runtime.native_triton import kernels as triton_kernels
-from optgen.optim._runtime.native_triton.programs import TRITON_TILE
+from optgen.optim._runtime.native_triton.programs import TRITON_TILE, TritonProgram
 from tests.agreement import disagreement
 from tests.configurations import configurations
 from tests.gpu.support import Extremes, assert_same, busy_settings, sampled, tensors_of
@@ -101,6 +102,7 @@ def test_nothing_is_written_around_a_tensor(dtype, triton_device):
             for d in DTYPES[2:]
             for r in (None, "stochastic", "kahan")
         ),
+        (torch.bfloat16, {"rounding": "master"}),
         (torch.float32, {"state_dtype": torch.int8}),
         (torch.float32, {"state_dtype": torch.bfloat16}),
         (torch.float64, {"state_dtype": torch.int8}),
@@ -157,6 +159,25 @@ def test_maxima_ignore_the_tail_and_keep_a_nan(triton_device):
         optimizer.step()
     assert_same(*optimizers)
     assert [bool(p.isnan().all()) for p in params_of(optimizer)] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "reduced, inner", [(3, 5), (2049, 1), (7, 2**31 + 1), (2**33, 3), (1, 2048)]
+)
+def test_broadcast_places_beyond_32_bits(reduced, inner, triton_device):
+    source = f"""{TRITON_HEADER}
+def stage_0(out, start, outer, per_outer, inner, per_inner):
+    part = part_of(start.to(tl.int64), TILE, True)
+    places = broadcast_places((outer, per_outer, inner, per_inner), part)
+    tl.store(pointer(out, tl.int64) + part[1], places)
+"""
+    program, outer = TritonProgram(source, 0, torch.float32, (), ()), reduced * inner
+    runs = [x for n in (outer, inner) for x in (n, (2**63 - 1) // n)]
+    places = torch.empty(TRITON_TILE, dtype=torch.int64, device=triton_device)
+    for start in (0, outer, 5 * outer - 9, 3 * inner - 1, 2**45 + 11):
+        triton_kernels.launch_program(program, 1, [places, start, *runs], places.device)
+        n = torch.arange(TRITON_TILE) + start
+        assert torch.equal(places.cpu(), n // outer * inner + n % inner)
 
 
 def test_one_launch_steps_all_tensors_and_bumps_versions(triton_device, launches):

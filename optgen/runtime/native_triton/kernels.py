@@ -6,20 +6,20 @@ Nothing here is atomic, so replicas that get the same gradients stay the same.
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.job import Job
+from ..core.job import Job, Unbuildable
 from ..core.operands import Operand
-from ..core.storage import FLOATS
+from ..core.storage import Storage
 from ..core.uploads import is_capturing, upload, upload_by_value
-from ..stages.launch import Action, Launch, Window
+from ..stages.launch import Action, Launch, Stage, Window
 from ..stages.segments import reduce_segments
-from .programs import TRITON_TILE, TritonProgram, triton_kernel
+from .programs import TRITON_TILE, TritonProgram, launch_program, load_program
 
 
 def triton_on_cpu() -> bool:
@@ -45,27 +45,6 @@ def triton_obstacle(device_type: str) -> str | None:
     return None
 
 
-def launch_program(
-    program: TritonProgram, tiles: int, arguments: list[Any], device: torch.device
-) -> None:
-    if device.type == "cpu":
-        triton_kernel(program, True)[tiles,](*arguments)
-        return
-    with torch.cuda.device(device):
-        triton_kernel(program, False)[tiles,](*arguments, **compile_options(program))
-
-
-def compile_options(program: TritonProgram) -> dict[str, Any]:
-    codes = any(storage and storage.blockwise for storage in program.storages)
-    return {
-        # Each thread then has 128 bits of the narrowest operand.
-        "num_warps": 4 if codes else 8,
-        # Stages recompute what they share, and must get the same bits each time.
-        "enable_fp_fusion": False,
-        "enable_reflect_ftz": False,
-    }
-
-
 class _Tables:
     """A batch's sizes, each tensor's first tile and its addresses, on the device."""
 
@@ -87,32 +66,31 @@ class _Tables:
         return self.sent[index][1]
 
 
-def _as_pointer(rows: Tensor) -> Tensor:
-    """The kernels take bfloat16 as int16, and round to it themselves."""
-    return rows.view(torch.int16) if rows.dtype is torch.bfloat16 else rows
-
-
 def _input_arguments(window: Window | None, dtype: torch.dtype) -> list[Any]:
-    if window is None:
-        return [None, None, None]
-    if window.reduced > 1:
-        return [window.rows.to(dtype), window.reduced, window.inner]
-    rows = window.rows if window.rows.dtype in FLOATS else window.rows.to(dtype)
-    return [_as_pointer(rows), None, None]
+    """The rows, their pitch in bytes, and their item size if they are not broadcast;
+    then the lengths of the outer and inner runs, each with its inverse."""
+    rows, reduced, inner = window or (None, 1, 1)
+    runs = [x for n in (reduced * inner, inner) for x in (n, (2**63 - 1) // n)]
+    if rows is None:
+        return [None, 0, 0, *runs]
+    if reduced > 1 or rows.dtype is not torch.bfloat16:
+        rows = rows.to(dtype)
+    size = rows.element_size()
+    return [rows, rows.shape[1] * size, size if reduced == 1 else 0, *runs]
 
 
 def _scalar_arguments(value: Any, device: torch.device) -> list[Any]:
-    """A float, or a tensor and its stride from one parameter to the next."""
+    """A float; or a tensor, and its stride from one parameter to the next."""
     if not isinstance(value, Tensor):
-        return [float(value), None]
-    value = value.to(device, non_blocking=True).reshape(-1)
-    return [value, value.stride(0) if len(value) > 1 else 0]
+        return [float(value), None, 0]
+    value = value.to(device, torch.float64, non_blocking=True).reshape(-1)
+    return [0.0, value, value.stride(0) if len(value) > 1 else 0]
 
 
 def _output_buffer(window: Window, size: int, tiles: int) -> Tensor:
     """Where a kernel leaves a value for each tile, or one for each element."""
     if window.reduced == 1:
-        return _as_pointer(window.rows)
+        return window.rows
     return window.rows.new_empty(len(window.rows) * size if window.reduced else tiles)
 
 
@@ -126,10 +104,10 @@ def _finish_output(parts: Tensor, window: Window, op: str, tables: _Tables) -> N
 
 def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
     job, stage, batch = launch.job, launch.stage, launch.job.batch
-    written = stage.written(job.scalars.switches)
-    touched = {*stage.reads, *written}
-    operands = [x if x and x.index in touched else None for x in job.operands]
-    draws = any(x.storage.stochastic for x in job.present if x.index in written)
+    storages = [x.storage if x else None for x in job.operands]
+    program = TritonProgram.of(source, stage, job, storages)
+    operands = [s and x for s, x in zip(program.storages, job.operands, strict=True)]
+    draws = stage.stores and any(x and x.stochastic for x in program.storages)
     buffers = [
         w and _output_buffer(w, job.sizes[0], tables.tiles) for w in launch.results
     ]
@@ -143,11 +121,6 @@ def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
     arguments += [x for s in launch.scalars for x in _scalar_arguments(s, batch.device)]
     arguments += buffers
 
-    storages = tuple(operand.storage if operand else None for operand in operands)
-    types = tuple(map(type, arguments))
-    program = TritonProgram(
-        source, stage.index, batch.dtype, launch.switches, storages, types
-    )
     launch_program(program, tables.tiles, arguments, batch.device)
     if stage.stores:
         job.mark_written()
@@ -159,25 +132,57 @@ def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
             _finish_output(parts, window, op, tables)
 
 
+class Build(NamedTuple):
+    """A kernel that a step may launch, with all the storages of a job that does."""
+
+    stage: Stage
+    storages: Sequence[Storage | None]
+    program: TritonProgram
+
+
 class TritonKernels:
     """Launches the stages of one batch."""
 
     def __init__(self, source: str) -> None:
-        self._source = source
+        self.source = source
+        self._switches: Any = None
         self._tables: _Tables | None = None
+        self._captured: list[_Tables] = []
 
     def prepare(self, job: Job) -> None:
-        """Kernels compile at their first launch."""
+        """Builds all that a step with these switches may launch, at any step count."""
+        switches = job.scalars.switches
+        if switches == self._switches:
+            return
+        builds = [
+            Build(stage, storages, TritonProgram.of(self.source, stage, job, storages))
+            for stage in job.rule.stages.each
+            if any(output.is_wanted(switches) for output in stage.outputs)
+            for storages in job.batch.kernel_storages
+        ]
+        try:
+            self.build(job, builds)
+        except (Unbuildable, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            # Triton's compiler, its driver and their C compiler raise what they like.
+            raise Unbuildable(f"a Triton kernel failed: {error!r}") from error
+        self._switches = switches
+
+    def build(self, job: Job, builds: list[Build]) -> None:
+        for build in builds:
+            load_program(build.program, job.batch.device)
 
     def launch(self, launch: Launch) -> None:
         if any(launch.job.sizes):
-            _launch_stage(self._source, launch, self._tables_for(launch.job))
+            _launch_stage(self.source, launch, self._tables_for(launch.job))
 
     def _tables_for(self, job: Job) -> _Tables:
-        # A graph fills tables of its own at each replay: the batch's may be freed
+        # A graph fills tables of its own at each replay: the batch's may be replaced
         # before it, and its own hold nothing until then.
         if is_capturing(job.batch.device):
-            return _Tables(job, upload_by_value)
+            self._captured.append(_Tables(job, upload_by_value))
+            return self._captured[-1]
         if self._tables is None or self._tables.made_for != job.sizes:
             self._tables = _Tables(job, upload)
         return self._tables

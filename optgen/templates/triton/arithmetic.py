@@ -1,6 +1,6 @@
 """The elementwise operations. They follow torch, also in what they do with a NaN."""
 
-from .preamble import REAL, TILE, jit, libdevice, tl
+from .preamble import REAL, SCALAR, jit, libdevice, tl
 
 # Triton's own `/`, `sqrt`, `exp` and others are approximate in float32.
 exp, log, power, tanh = libdevice.exp, libdevice.log, libdevice.pow, libdevice.tanh
@@ -10,7 +10,7 @@ sin, cos, atan, atan2 = libdevice.sin, libdevice.cos, libdevice.atan, libdevice.
 @jit
 def real(x):
     # Triton would take a bare number as float32.
-    return tl.full((TILE,), x, REAL)
+    return tl.full(SCALAR, x, REAL)
 
 
 @jit

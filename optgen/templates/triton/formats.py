@@ -1,7 +1,7 @@
 """Random bits, rounding and the 8-bit code, which match the runtime's bit for bit."""
 
-from .preamble import REAL, TILE, jit, largest, tl
-from .tiles import read, write
+from .preamble import REAL, jit, largest, tl
+from .tiles import pointer, read, write
 
 
 @jit
@@ -12,8 +12,10 @@ def mix(x):
 
 
 @jit
-def random_bits(key, stream, i):
-    x = (mix(key.to(tl.uint32) + stream) + (i + (key >> 32)).to(tl.uint32)) * 0x61C88647
+def random_bits(key, stream, part):
+    start, i, _ = part
+    first = mix(key.to(tl.uint32) + stream) + (start + (key >> 32)).to(tl.uint32)
+    x = (first + i.to(tl.uint32)) * 0x61C88647
     return (((x ^ (x >> 15)) * 0x735A2D97) >> 1).to(tl.int32)
 
 
@@ -69,10 +71,11 @@ def compensated(x, rest, TYPE: tl.constexpr):
 
 
 @jit
-def read_codes(address, scales, i, size, WHOLE: tl.constexpr):
-    raw = read(address, i, size, tl.int8, WHOLE).to(tl.int32)
-    places = scales.to(tl.pointer_type(tl.float32)) + i // 256
-    scale = tl.load(places, mask=i < size, other=1)
+def read_codes(address, scales, part, WHOLE: tl.constexpr):
+    # A piece is one block, and a whole tile several, so each has all of its scales.
+    start, i, _ = part
+    raw = read(address, part, tl.int8, WHOLE).to(tl.int32)
+    scale = tl.load(pointer(scales, tl.float32) + (start >> 8) + (i >> 8))
     signed = scale < 0
     code = tl.where(signed, tl.abs(raw), raw & 255)
     steps = tl.where(signed, 126, 253) - code
@@ -84,8 +87,10 @@ def read_codes(address, scales, i, size, WHOLE: tl.constexpr):
 
 
 @jit
-def write_codes(address, scales, start, i, size, value, bits, WHOLE: tl.constexpr):
-    x = tl.reshape(tl.where(i < size, value.to(tl.float32), 0), (TILE // 256, 256))
+def write_codes(address, scales, part, value, bits, WHOLE: tl.constexpr):
+    start, i, inside = part
+    BLOCKS: tl.constexpr = i.shape[0] // 256
+    x = tl.reshape(tl.where(inside, value.to(tl.float32), 0), (BLOCKS, 256))
     magnitude = bits_of(x) & 0x7FFFFFFF
     top = largest(tl.where(magnitude < 0x7F800000, magnitude, 0), 1)
     top = tl.minimum(tl.maximum((top + 0x1FFFFF) >> 21 << 21, 0x00800000), 0x7F600000)
@@ -94,11 +99,10 @@ def write_codes(address, scales, start, i, size, value, bits, WHOLE: tl.constexp
     knee = tl.where(signed != 0, 80 << 19, 176 << 19)[:, None]
     depth = tl.maximum(top[:, None] - magnitude, 0)
     position = tl.minimum(depth, knee + ((depth - knee) >> 2))
-    code = levels - ((position + (tl.reshape(bits, (TILE // 256, 256)) >> 12)) >> 19)
+    code = levels - ((position + (tl.reshape(bits, x.shape) >> 12)) >> 19)
     code = tl.where(magnitude == 0, 0, tl.maximum(code, 1 - signed[:, None]))
     code = tl.where(magnitude == 0x7F800000, levels + 1, code)
     code = tl.where(magnitude > 0x7F800000, levels + 2, tl.where(x < 0, -code, code))
-    write(address, i, size, tl.reshape(code, (TILE,)).to(tl.int8), WHOLE)
-    block = start // 256 + tl.arange(0, TILE // 256)
-    places = scales.to(tl.pointer_type(tl.float32)) + block
-    tl.store(places, float_of(top | (signed << 31)), mask=block * 256 < size)
+    write(address, part, tl.reshape(code, i.shape).to(tl.int8), WHOLE)
+    places = pointer(scales, tl.float32) + (start >> 8) + tl.arange(0, BLOCKS)
+    tl.store(places, float_of(top | (signed << 31)))

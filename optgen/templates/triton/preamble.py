@@ -5,6 +5,7 @@ import triton.language as tl
 
 # The runtime defines these, and INTERPRETED, before it runs this text.
 TILE: tl.constexpr  # The elements that one program works on.
+PIECE: tl.constexpr  # Those that it takes at a time where it cannot take them all.
 REAL: tl.constexpr  # The dtype of the arithmetic.
 SWITCHES: tl.constexpr
 TYPES: tl.constexpr  # By operand, its dtype or None. bfloat16 travels as int16.
@@ -16,22 +17,28 @@ if not INTERPRETED:  # noqa: F821
     from triton.language.extra import libdevice
 
     jit, total, largest = triton.jit, tl.sum, tl.max
+    SCALAR = tl.constexpr(())
 
-    def entry(function, types):
+    def entry(function, names):
         # Triton would round floats to float32, and compile again for some integers.
-        named = zip(function.__code__.co_varnames, types, strict=False)
-        function.__annotations__ = {name: kind for name, kind in named if kind}
-        return triton.jit(function, do_not_specialize=range(len(types)))
+        function.__annotations__ = {
+            name: tl.float64 if name.startswith("scalar") else tl.int64
+            for name in names
+        }
+        return triton.jit(function, do_not_specialize=names)
 
 else:
     import numpy
     from triton.runtime.interpreter import InterpretedFunction
 
+    # It takes a comparison of true scalars for a float, once that is broadcast.
+    SCALAR = (1,)
+
     # Only the entry is Triton's to interpret, so that it can compile in this process too.
     def jit(function):
         return function
 
-    def entry(function, types):
+    def entry(function, names):
         kernel = InterpretedFunction(function)
         kernel.run = numpy.errstate(all="ignore")(kernel.run)
         return kernel
