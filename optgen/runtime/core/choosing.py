@@ -9,6 +9,7 @@ import torch
 from .job import Implementation
 from .keywords import ImplementationName
 from .rule import Rule
+from .terms import Group
 
 _IMPLEMENTATIONS = get_args(ImplementationName)
 _reported_obstacles: set[str] = set()
@@ -66,8 +67,20 @@ def eager_implementation(rule: Rule, name: str) -> Implementation:
     return chosen
 
 
+def _prefers_native(rule: Rule, group: Group, device: torch.device) -> bool:
+    """Until Triton's kernels have passed the tests on a real GPU, they are the default
+    only for the memory settings, on which foreach spends many launches."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return rule.formats.is_stochastic(group)
+    return device.type == "cpu"
+
+
 def choose(
-    rule: Rule, preference: Preference, unbuilt: Container[str], device: torch.device
+    rule: Rule,
+    preference: Preference,
+    unbuilt: Container[str],
+    group: Group,
+    device: torch.device,
 ) -> Implementation:
     """`unbuilt` names the implementations whose kernels have failed to build."""
     generated, name = _generated(rule), preference.name
@@ -77,14 +90,16 @@ def choose(
         if obstacle := generated[name].obstacle(device):
             raise RuntimeError(f"implementation={name!r} cannot run here: {obstacle}")
         return generated[name]
-    # Triton's kernels stay opt-in until they have passed the tests on a real GPU.
-    wanted = {"native": device.type == "cpu", "fused": preference.torch_fused}
+    wanted = {
+        "native": _prefers_native(rule, group, device),
+        "fused": preference.torch_fused,
+    }
     obstacles = []
     for kernels in (generated[n] for n in wanted if wanted[n] and n in generated):
         if kernels.name in unbuilt:
             continue
         if (obstacle := kernels.obstacle(device)) is None:
-            return kernels
+            return getattr(kernels, "checked", kernels)
         obstacles.append(obstacle)
     fallback = eager_implementation(rule, "foreach")
     if obstacles and (wanted["fused"] or obstacles[0] not in _reported_obstacles):

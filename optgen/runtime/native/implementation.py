@@ -1,5 +1,7 @@
 """Picks the kernel language for each device."""
 
+import copy
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from ..core.job import Job
 from ..core.rule import Rule
 from ..core.terms import Steps
 from ..native_c.kernels import CKernels, c_obstacle
+from ..native_triton.first_use import CheckedKernels
 from ..native_triton.kernels import TritonKernels, triton_obstacle, triton_on_cpu
 
 
@@ -22,6 +25,14 @@ class Native:
     def __init__(self, c: str, c_driver: str, triton: str) -> None:
         """The text of the stages in C, of the C that calls them, and of the Triton."""
         self._c, self._c_driver, self._triton = c, c_driver, triton
+        self._triton_kernels = TritonKernels
+
+    @functools.cached_property
+    def checked(self) -> "Native":
+        """For a user who did not name it: each Triton kernel must pass a check first."""
+        checked = copy.copy(self)
+        checked._triton_kernels = CheckedKernels
+        return checked
 
     def obstacle(self, device: torch.device) -> str | None:
         if _uses_triton(device):
@@ -36,7 +47,7 @@ class Native:
 
     def _kernels_for(self, batch: Batch) -> Any:
         if _uses_triton(batch.device):
-            return TritonKernels(self._triton)
+            return self._triton_kernels(self._triton)
         return CKernels(self._c, self._c_driver)
 
     def prepare(self, job: Job) -> None:
