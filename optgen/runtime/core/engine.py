@@ -73,7 +73,7 @@ class Engine:
             found = plan.jobs_again(request, entries, step) if plan else None
             if found is None:
                 chooser = functools.partial(
-                    choose, rule, self.preference, self._unbuilt
+                    choose, rule, self.preference, self._unbuilt, step.group
                 )
                 plan = Plan(rule, request, entries, step, chooser)
                 found = plan.first_jobs(request, entries, step)
@@ -90,7 +90,7 @@ class Engine:
         except Unbuildable as error:
             if self.preference.name:
                 raise
-            self._give_up(job.batch, error)
+            self._give_up(job, error)
             return self.step(
                 groups, requests, state, grad_scale, found_inf, rehearsal=rehearsal
             )
@@ -114,11 +114,13 @@ class Engine:
                     found_inf,
                 )
 
-    def _give_up(self, batch: Batch, error: Unbuildable) -> None:
-        """Leaves the batch's implementation out of all further plans."""
-        self._unbuilt.add(batch.implementation.name)
+    def _give_up(self, job: Job, error: Unbuildable) -> None:
+        """Leaves the job's implementation out of all further plans."""
+        self._unbuilt.add(job.batch.implementation.name)
         self.plans.clear()
-        fallback = choose(self.rule, self.preference, self._unbuilt, batch.device)
+        fallback = choose(
+            self.rule, self.preference, self._unbuilt, job.step.group, job.batch.device
+        )
         warnings.warn(
             f"using the slower {fallback.name} implementation: {error}", stacklevel=2
         )
