@@ -49,6 +49,8 @@ class Run:
         self.command = [sys.executable, "-P", "-m", "pytest", *PYTEST, *options.tests]
         self.command += [f"--shared-folder={folder}", f"--cases-on={options.device}"]
         self.command += pytest_arguments
+        required = {"OPTGEN_REQUIRE_GPU": "1"} if options.device == "cuda" else {}
+        self.environment = os.environ | ENVIRONMENT | required
         self.workers, self.cases, self.results, self.trouble = [], [], {}, ""
 
     def add_worker(self):
@@ -56,7 +58,7 @@ class Run:
         process = subprocess.Popen(
             self.command,
             cwd=ROOT,
-            env=os.environ | ENVIRONMENT,
+            env=self.environment,
             stdout=log,
             stderr=log,
             start_new_session=True,

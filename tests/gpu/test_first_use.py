@@ -114,6 +114,13 @@ def test_a_fault_between_the_stages_is_caught_beside_foreach(monkeypatch):
     assert_falls_back(two_kernels, "a stepped parameter differs")
 
 
+@wide
+def test_a_package_without_foreach_is_checked_beside_its_stages():
+    cls = run_source(module_source([SPECS["SGD"]], "alone", only=["native"]), "SGD")
+    take_steps(cls(random_tensors([(9,)])), range(1))
+    assert first_use._passed
+
+
 @pytest.fixture
 def no_second_kernel(monkeypatch):
     def load(program, device):

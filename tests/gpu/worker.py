@@ -5,6 +5,7 @@ A worker takes case N by creating `N.taken` there, and leaves its outcome in `N.
 
 import json
 import os
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -40,15 +41,16 @@ def _in_turns(items, config):
     return sorted((item for item in turns if turns[item] < most), key=turns.get)
 
 
-def _gpu_is_lost():
-    """After a bad access, every later call of this process would fail too."""
+def _spoils_the_process(failure):
+    """After a bad access or a broken capture, its later cases would fail too."""
     torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return False
     try:
-        if torch and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
     except RuntimeError:
         return True
-    return False
+    return bool(re.search("captur(e|ing)", failure))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -82,7 +84,7 @@ def pytest_runtestloop(session):
             continue
         item.reports = []
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
-        _publish(folder / f"{number}.done", _outcome(item.reports))
-        if any(report.failed for report in item.reports) and _gpu_is_lost():
+        _publish(folder / f"{number}.done", result := _outcome(item.reports))
+        if result["outcome"] == "failed" and _spoils_the_process(result["text"]):
             break
     return True

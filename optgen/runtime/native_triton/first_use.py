@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import GroupRequest
-from ..core.choosing import Preference
+from ..core.choosing import Preference, eager_implementation
 from ..core.engine import Engine
 from ..core.job import Job, Unbuildable
 from ..core.operands import GRAD, PARAM, Operand
@@ -54,8 +54,9 @@ class CheckedKernels(TritonKernels):
                 _compare(_launched(launch, job, build, form), expected)
         # A matrix operation magnifies rounding errors beyond any tolerance.
         if job.rule.reach is not Reach.MATRIX and not job.facts.sparse:
+            foreach = eager_implementation(job.rule, "foreach").name
             try:
-                expected = list(_stepped("foreach", job))
+                expected = list(_stepped(foreach, job))
             except ValueError:  # The spec takes no parameter of this shape.
                 expected = []
             if expected:

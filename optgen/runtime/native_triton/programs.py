@@ -18,6 +18,8 @@ _PIECE = 256
 """One element for each thread, and one block of an 8-bit state."""
 COMPILE_OPTIONS = {
     "num_warps": 8,
+    # With no limit given, ptxas spills a few registers to fit more programs at a time.
+    "maxnreg": 255,
     # Stages recompute what they share, and must get the same bits each time.
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,
