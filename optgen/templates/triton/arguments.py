@@ -86,10 +86,11 @@ def row_address(rows, TYPE: tl.constexpr, tensor, size):
 
 @jit
 def load_input(row, itemsize, runs, part, WHOLE: tl.constexpr):
-    # With no `itemsize`, it is broadcast or absent.
-    if itemsize == 0:
+    if row == 0:
+        x = spread(real(0.0), part)
+    elif itemsize == 0:
         places = pointer(row, REAL) + broadcast_places(runs, part)
-        x = tl.load(places, mask=part[2] & (row != 0), other=0)
+        x = tl.load(places, mask=part[2], other=0)
     elif itemsize == 2:
         x = widen(read(row, part, tl.int16, WHOLE))
     else:
