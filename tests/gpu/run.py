@@ -188,6 +188,8 @@ def main(arguments=None):
                 if time.monotonic() - said > 30:
                     print(run.summary(), flush=True)
                     said = time.monotonic()
+        except KeyboardInterrupt:
+            print("Interrupted.")
         finally:
             run.stop()
             run.write_report()
