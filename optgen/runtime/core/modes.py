@@ -2,9 +2,7 @@
 
 import torch
 
-from .torch_private import set_grad_enabled
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
+from .torch_private import set_grad_enabled, without_autocast
 
 
 class StepModes:
@@ -16,12 +14,10 @@ class StepModes:
 
     def __enter__(self) -> None:
         self._grad_enabled = torch.is_grad_enabled()
-        self._casting = list(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
         set_grad_enabled(self._differentiable)
-        for device_type in self._casting:
-            torch.set_autocast_enabled(device_type, False)
+        self._autocast_off = without_autocast()
+        self._autocast_off.__enter__()
 
     def __exit__(self, *_: object) -> None:
+        self._autocast_off.__exit__(None, None, None)
         set_grad_enabled(self._grad_enabled)
-        for device_type in self._casting:
-            torch.set_autocast_enabled(device_type, True)

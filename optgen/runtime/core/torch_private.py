@@ -12,6 +12,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 set_grad_enabled = torch._C._set_grad_enabled
 """`torch.set_grad_enabled`, without the cost of its context manager."""
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+"""A context that turns autocast off for every kind of device at once."""
 count_versions: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 """`torch.autograd.graph.increment_version`, without the cost of a Python call."""
 is_zero_tensor = Tensor._is_zerotensor
