@@ -67,7 +67,11 @@ class Options:
             ) from None
 
     def relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path.resolve(), self.out.resolve())).as_posix()
+        """From the package's folder; or whole, where it is on another drive."""
+        try:
+            return Path(os.path.relpath(path.resolve(), self.out.resolve())).as_posix()
+        except ValueError:
+            return path.resolve().as_posix()
 
     def command(self, target: str) -> str:
         words = ["optgen", "generate", target, "--out", "."]

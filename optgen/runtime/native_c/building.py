@@ -10,20 +10,37 @@ import shlex
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 # No fast-math and no contraction: every element rounds alike, whichever lane it is in.
 _FLAGS = (
-    "-std=gnu11", "-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math",
+    "-std=gnu11", "-O3", "-shared", "-fno-math-errno", "-fno-trapping-math",
     "-ffp-contract=off",
 )  # fmt: skip
-_TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
+_X86 = ("-march=native", "-mprefer-vector-width=512")
+_TUNINGS = (_X86, ("-mcpu=native",), ())
+# MinGW's gcc spills AVX registers as if the stack were aligned for them, and it is not.
+_WINDOWS_TUNINGS = ((*_X86, "-Wa,-muse-unaligned-vector-move"), ())
 _DIGEST_BYTES = 32
 
 
 class BuildError(RuntimeError):
     pass
+
+
+def _on_windows() -> bool:
+    return sys.platform == "win32"
+
+
+def _words(text: str) -> list[str]:
+    """As a shell splits them. On Windows, paths keep backslashes and apostrophes."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if _on_windows():
+        lexer.escape, lexer.quotes = "", '"'
+    return list(lexer)
 
 
 def compiler_command() -> tuple[str, ...]:
@@ -36,13 +53,11 @@ def compiler_command() -> tuple[str, ...]:
 
 @functools.cache
 def _command(named: str | None, path: str | None, flags: str | None) -> tuple[str, ...]:
-    for words in (
-        [shlex.split(named)]
-        if named and named.strip()
-        else [["cc"], ["gcc"], ["clang"]]
-    ):
+    named = (named or "").strip()
+    # The whole of CC may be one path, with spaces and no quotes.
+    for words in [[named], _words(named)] if named else [["cc"], ["gcc"], ["clang"]]:
         if found := shutil.which(words[0], path=path):
-            return (found, *words[1:], *_FLAGS, *shlex.split(flags or ""))
+            return (found, *words[1:], *_FLAGS, *_words(flags or ""))
     tried = (
         f"CC={named} does not exist"
         if named
@@ -75,9 +90,13 @@ def cpu_identity() -> str:
 
 
 def _is_private(folder: Path) -> bool:
+    """Windows shows every folder as open to all. There the cache is either in the
+    user's profile, which is private, or in a folder that the user has named."""
     status = folder.stat()
-    mine = not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
-    return mine and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if _on_windows() or not hasattr(os, "geteuid"):
+        return True
+    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid == os.geteuid() and not shared
 
 
 @functools.cache
@@ -116,8 +135,10 @@ def _compile(command: tuple[str, ...], source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="optgen-") as folder:
         code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
         code.write_text(source, encoding="utf-8")
-        for tuning in _TUNINGS:
-            arguments = [*command, *tuning, str(code), "-o", str(library), "-lm"]
+        # Visual Studio's clang refuses both of these, and Windows needs neither.
+        unix = () if _on_windows() else ("-fPIC", "-lm")
+        for tuning in _WINDOWS_TUNINGS if _on_windows() else _TUNINGS:
+            arguments = [*command, *tuning, str(code), "-o", str(library), *unix]
             done = subprocess.run(
                 arguments,
                 capture_output=True,

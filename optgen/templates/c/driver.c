@@ -155,7 +155,7 @@ static void run_shift(void *data) {
 }
 
 /* Returns 0, or 1 if memory ran out before anything was written. */
-int run(const Launch *launch) {
+EXPORT int run(const Launch *launch) {
     Work work = {.launch = launch, .direct = 1};
     /* Chunks do not depend on the threads, so results do not either. No two chunks
        reduce into one place of a window. */

@@ -20,6 +20,11 @@ typedef uint32_t word;
 #define REAL FLOAT32
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
 
 INLINE uint32_t bits_of(float x) {
     uint32_t b;
