@@ -3,10 +3,10 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
-C_FILES = $(wildcard optgen/templates/c/*.[ch])
+C_FILES = $(wildcard optgen/templates/c/*.[ch] tests/devices/*.c)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all test-versions fuzz mutants sanitize resolve lint format bench bench-all
+.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross resolve lint format bench bench-all
 
 # Targets share the environment and generated/, and the long ones use every core anyway.
 .NOTPARALLEL:
@@ -70,6 +70,10 @@ sanitize: $(VENV)/.tests
 	OPTGEN_CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	$(BIN)/pytest --capture=sys -m "not inductor" -k "not vectorises" \
 		tests/native/test_kernels.py tests/memory/test_state_dtype.py tests/memory/test_rounding.py
+
+# On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user gcc-mingw-w64-x86-64 wine
+test-cross: $(VENV)/.tests
+	$(BIN)/pytest tests/devices/cross.py $(ARGS)
 
 # Several GB for each version.
 TORCH_VERSIONS ?= 2.11.0 2.16.0
