@@ -37,6 +37,12 @@ class GroupRequest(NamedTuple):
             [self.positions[i] for i in members],
         )
 
+    def by_device(self) -> list["GroupRequest"]:
+        members: dict[torch.device, list[int]] = {}
+        for index, p in enumerate(self.params):
+            members.setdefault(p.device, []).append(index)
+        return list(map(self.subset, members.values()))
+
 
 class BatchTraits(NamedTuple):
     """What the parameters of a batch have in common."""

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from .batch import Batch, GroupRequest
+from .capturing import check_capture, not_warmed_up
 from .choosing import Preference, choose
 from .collectives import Collectives
 from .job import GroupStep, Job, Unbuildable
 from .options import holds_tensor, with_numbers
 from .planning import Plan
 from .rule import Rule
-from .scalars import Value
+from .scalars import Value, widest_dtype
 from .terms import Entry, Group
 from .torch_private import is_fake
+from .uploads import graph_module, moved
 
 State = MutableMapping[Any, Any]
 _NO_ENTRY: Entry = {}
@@ -35,6 +37,8 @@ class Engine:
         self.routes: dict[int, Batch] = {}
         """By a parameter's position, the batch that last stepped it."""
         self._unbuilt: set[str] = set()
+        accelerator = torch.accelerator.current_accelerator()
+        self._graphs = graph_module(accelerator.type if accelerator else "cpu")
 
     def step(
         self,
@@ -51,7 +55,13 @@ class Engine:
         `grad_scale` and `found_inf` are what a GradScaler leaves for the step to do.
         A `rehearsal` stops before the first change.
         """
-        rule, skip = self.rule, None
+        rule, skip, plans, graphs = self.rule, None, self.plans, self._graphs
+        capturing = graphs.is_initialized() and graphs.is_current_stream_capturing()
+        if capturing:
+            check_capture(rule, groups)
+            # Plans of its own put all scratch into the graph's memory. That of other
+            # steps may be freed before a replay, and its own is unfilled until one.
+            plans = {}
         if found_inf is not None:
             if not isinstance(found_inf, Tensor):  # The sum of no gradient's flags.
                 found_inf = torch.tensor(found_inf)
@@ -59,23 +69,31 @@ class Engine:
                 skip = found_inf.reshape(()) != 0
             elif found_inf.item():
                 return
-        shared = {x.key: groups[0][x.key] for x in rule.shared} if rule.shared else {}
         new_shared: dict[str, Value] = {}
         jobs: list[Job] = []
         fresh: list[tuple[GroupRequest, Plan, list[Job]]] = []
-        for number, request in enumerate(requests):
+        numbered = list(enumerate(requests))
+        for number, request in numbered:
             if not request.params:
                 continue
-            settings = self._settings(request, grad_scale)
+            device = request.params[0].device
+            settings = self._settings(request.group, device, grad_scale)
+            shared = _shared_on(device, rule, groups[0]) if rule.shared else {}
             step = GroupStep(number, *settings, skip, shared, new_shared)
             entries = _entries_of(state, request.params)
-            plan = self.plans.get(request.positions[0])
+            plan = plans.get(request.positions[0])
             found = plan.jobs_again(request, entries, step) if plan else None
             if found is None:
+                # Each device needs its own copy of the tensors among the settings.
+                if len(parts := request.by_device()) > 1:
+                    numbered += [(number, part) for part in parts]
+                    continue
                 chooser = functools.partial(
                     choose, rule, self.preference, self._unbuilt
                 )
                 plan = Plan(rule, request, entries, step, chooser)
+                if capturing and plan.changes:
+                    raise not_warmed_up(rule)
                 found = plan.first_jobs(request, entries, step)
                 fresh.append((request, plan, found))
             jobs += found
@@ -99,11 +117,15 @@ class Engine:
 
         for request, plan, found in fresh:
             self._adopt(request, plan, found, state)
+            if plan.is_reusable:
+                plans[request.positions[0]] = plan
+            else:
+                plans.pop(request.positions[0], None)
         self._run(jobs, groups)
         for job in jobs:
             job.count()
-        if shared and jobs:
-            _share(shared | new_shared, groups, jobs[0].step.group)
+        if rule.shared and jobs:
+            _share(jobs[0].step.shared | new_shared, groups, jobs[0])
         for request, plan, _ in fresh:
             if plan.repeated:
                 self.step(
@@ -124,18 +146,17 @@ class Engine:
         )
 
     def _settings(
-        self, request: GroupRequest, grad_scale: Tensor | None
+        self, given: Group, device: torch.device, grad_scale: Tensor | None
     ) -> tuple[Group, Value, bool]:
         """The `group`, `grad_factor` and `on_device` of a `GroupStep`."""
-        device = request.params[0].device
-        group = with_numbers(self.rule, request.group, device)
+        group = with_numbers(self.rule, given, device)
         capturable = bool(group.get("capturable"))
         factor: Value = -1.0 if group.get("maximize") else 1.0
         if grad_scale is not None:
             scale = grad_scale.reshape(())
-            factor = factor / (scale.to(device) if capturable else scale.item())
+            factor = factor / (moved(scale, device) if capturable else scale.item())
         on_device = capturable or torch.is_grad_enabled()
-        if group is not request.group and not on_device:
+        if group is not given and not on_device:
             on_device = holds_tensor(tuple(map(group.get, self.rule.defaults)))
         return group, factor, on_device
 
@@ -148,10 +169,6 @@ class Engine:
         for job in jobs:
             job.entries = _entries_of(state, job.params)
             self.routes.update(dict.fromkeys(job.batch.positions, job.batch))
-        if plan.is_reusable:
-            self.plans[request.positions[0]] = plan
-        else:
-            self.plans.pop(request.positions[0], None)
 
     def _run(self, jobs: list[Job], groups: Sequence[Group]) -> None:
         collectives = Collectives() if self.rule.totals else None
@@ -202,14 +219,28 @@ def _overflows_a_first_step(jobs: list[Job], skip: Tensor) -> bool:
     return allocates and not skip.is_meta and bool(skip.item())
 
 
-def _share(values: dict[str, Value], groups: Sequence[Group], stepped: Group) -> None:
-    """Shared numbers are kept as floats, unless reading them would wait for a device."""
+def _shared_on(device: torch.device, rule: Rule, group: Group) -> dict[str, Value]:
+    shared = {}
+    for info in rule.shared:
+        x = group[info.key]
+        shared[info.key] = x if type(x) in (float, bool) else moved(x, device)
+    return shared
+
+
+def _share(values: dict[str, Value], groups: Sequence[Group], job: Job) -> None:
+    """Shared numbers are kept as floats, unless reading them would wait for a device,
+    or a captured graph must change them."""
+    capturable, device = job.step.group.get("capturable"), job.batch.device
     for key, value in values.items():
+        if capturable and type(value) in (float, int):
+            value = torch.full((), value, dtype=widest_dtype(device), device=device)
         if isinstance(value, Tensor):
             value, kept = value.reshape(-1)[0].detach(), groups[0][key]
-            if value.is_cpu and not (stepped.get("capturable") or is_fake(value)):
+            if value.is_cpu and not (capturable or is_fake(value)):
                 value = value.item()
-            elif isinstance(kept, Tensor) and kept.device == value.device:
+            elif isinstance(kept, Tensor) and kept.device.type == value.device.type:
                 value = kept.copy_(value)  # In place, for a captured graph.
+            else:
+                value = value.clone()
         for group in groups:
             group[key] = value

@@ -112,9 +112,9 @@ class CoreOptimizer(torch.optim.Optimizer):
     def __allocate_states(self) -> None:
         rule = self.__engine.rule
         for group in self.param_groups:
-            numbers = with_numbers(rule, group)
             for p in group["params"]:
                 if (p.is_floating_point() or p.is_complex()) and not is_lazy(p):
+                    numbers = with_numbers(rule, group, p.device)
                     items, _ = ParamStates(rule, p, numbers).missing({}, None)
                     self.state[p].update(items)
 
@@ -131,8 +131,6 @@ class CoreOptimizer(torch.optim.Optimizer):
     @outside_dynamo
     def __step(self, rehearsal: bool = False) -> None:
         groups, attributes = self.param_groups, vars(self)
-        if torch.cuda.is_initialized():
-            self.__check_capture()
         if not self.__engine.plans:
             self.__warn_if_flattened()
         scale, flag = attributes.get("grad_scale"), attributes.get("found_inf")
@@ -141,15 +139,6 @@ class CoreOptimizer(torch.optim.Optimizer):
                 self.__engine.step(
                     groups, requests, self.state, scale, flag, rehearsal=rehearsal
                 )
-
-    def __check_capture(self) -> None:
-        """A CUDA graph would replay the step count that it saw, with no error."""
-        rule = self.__engine.rule
-        capturing = rule.step and torch.cuda.is_current_stream_capturing()
-        if capturing and not all(x.get("capturable") for x in self.param_groups):
-            raise RuntimeError(
-                f"capturing a step of {rule.name} in a CUDA graph needs capturable=True"
-            )
 
     def __warn_if_flattened(self) -> None:
         rule = self.__engine.rule

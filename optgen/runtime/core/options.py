@@ -12,6 +12,7 @@ from .plain_data import plain
 from .rule import Rule, violated
 from .terms import Facts, Group
 from .torch_private import is_fake
+from .uploads import moved
 
 _CONSTANT_TYPES = frozenset([float, int, bool, str])
 
@@ -75,7 +76,7 @@ def group_defaults(rule: Rule, arguments: Group) -> Group:
 
 
 def initial_shared(rule: Rule, group: Group) -> Group:
-    return {
+    starts = {
         info.key: (
             info.init(None, None, with_numbers(rule, group), Facts())
             if callable(info.init)
@@ -83,11 +84,13 @@ def initial_shared(rule: Rule, group: Group) -> Group:
         )
         for info in rule.shared
     }
+    # Steps write into them, and one may be a hyperparameter's own tensor.
+    return {k: x.clone() if isinstance(x, Tensor) else x for k, x in starts.items()}
 
 
 def with_numbers(rule: Rule, group: Group, device: torch.device | None = None) -> Group:
-    """`group` with its CPU tensors read as floats, unless they must stay tensors. A
-    group of Python constants is returned itself."""
+    """`group` with its CPU tensors read as floats, unless they must stay tensors, which
+    go to `device`. A group of Python constants is returned itself."""
     result = group
     for name in rule.defaults:
         value = group[name]
@@ -103,11 +106,11 @@ def _as_number(
     rule: Rule, group: Group, device: torch.device | None, name: str, value: Any
 ) -> Any:
     if isinstance(value, Tensor):
-        if group.get("capturable"):
-            return value if device is None else value.to(device, non_blocking=True)
         tracked = value.requires_grad and torch.is_grad_enabled()
         readable = value.is_cpu and not tracked and not is_fake(value)
-        return value.item() if readable else value
+        if readable and not group.get("capturable"):
+            return value.item()
+        return value if device is None else moved(value, device)
     # A NumPy float32 would take the arithmetic down to its width.
     value = value if type(value) in (tuple, list) else plain(value)
     if isinstance(value, tuple | list):
