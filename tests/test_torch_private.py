@@ -11,7 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from optgen.optim._runtime.core import torch_private as private
 from optgen.optim._runtime.fused import torch_private as compiler
-from optgen.optim._runtime.sharded.torch_private import local_shard
+from optgen.optim._runtime.sharded.torch_private import (
+    local_shard,
+    pieces_before_sharding,
+)
 from tests.support import ROOT
 
 
@@ -59,6 +62,20 @@ def test_local_shard_and_the_marks_of_flattening(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert private.is_flattened(FlatParameter(part)) and not private.is_flattened(part)
+
+
+def test_pieces_before_sharding():
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    assert pieces_before_sharding(Shard(0)) == 1
+    assert pieces_before_sharding(_StridedShard(0, split_factor=3)) == 3
+
+
+def test_without_autocast():
+    with torch.autocast("cpu"):
+        with private.without_autocast():
+            assert not torch.is_autocast_enabled("cpu")
+        assert torch.is_autocast_enabled("cpu")
 
 
 def test_set_grad_enabled():

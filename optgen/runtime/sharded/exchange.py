@@ -44,7 +44,8 @@ def all_reduce(tensors: Sequence[Tensor], groups: Sequence[Any], maximum: bool) 
     if not tensors:
         return
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    joined = torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors])
+    device = _meeting_place(tensors, groups)
+    joined = torch.cat([x.reshape(-1).to(device).to(dtype) for x in tensors])
     if maximum:  # A collective's maximum may drop a NaN, so NaNs travel as flags.
         numbers = joined.nan_to_num(-math.inf, math.inf, -math.inf)
         joined = torch.cat([numbers, joined.isnan().to(dtype)])
@@ -56,4 +57,20 @@ def all_reduce(tensors: Sequence[Tensor], groups: Sequence[Any], maximum: bool) 
         joined = torch.where(flags > 0, math.nan, values)
     parts = joined.split([tensor.numel() for tensor in tensors])
     for tensor, part in zip(tensors, parts, strict=True):
-        tensor.copy_(part.view(tensor.shape))
+        tensor.copy_(part.view(tensor.shape).to(tensor.dtype))
+
+
+def _meeting_place(tensors: Sequence[Tensor], groups: Sequence[Any]) -> torch.device:
+    """A device on which the groups have collectives, and if possible one of the tensors'.
+    NCCL has none for shards that are offloaded to the CPU."""
+    devices = sorted(dict.fromkeys(x.device for x in tensors), key=_is_host)
+    if not groups:
+        return devices[0]
+    backends = torch.distributed.get_backend_config(groups[0]).split(",")
+    kinds = [backend.partition(":")[0] for backend in backends]
+    usable = [device for device in devices if device.type in (*kinds, "meta")]
+    return usable[0] if usable else torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+
+def _is_host(device: torch.device) -> bool:
+    return device.type == "cpu"

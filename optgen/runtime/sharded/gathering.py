@@ -46,7 +46,7 @@ def _own_matrices(job: Job, mine: list[int], wholes: dict[int, Tensor]) -> Job:
 
     def own_scalars(value: Value) -> Value:
         per_parameter = isinstance(value, Tensor) and value.shape[:1] == (count,)
-        return value[mine] if per_parameter else value
+        return torch.stack([value[i] for i in mine]) if per_parameter else value
 
     return job.adapted_to(
         [

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.placement import UNSHARDED, Placement
 from .gathering import with_whole_matrices
-from .torch_private import local_shard
+from .torch_private import local_shard, pieces_before_sharding
 
 _placements = attrgetter("placements")
 
@@ -40,8 +40,9 @@ class Sharding(Placement):
         return local_shard(tensor) if is_dtensor else tensor
 
     def whole(self, tensor: Any) -> Tensor:
-        is_dtensor = isinstance(tensor, self._module.DTensor)
-        whole: Tensor = tensor.full_tensor() if is_dtensor else tensor
+        if isinstance(tensor, self._module.DTensor):
+            tensor = self._beside_mesh(tensor).full_tensor().to(tensor.device)
+        whole: Tensor = tensor
         return whole
 
     def holds(self, tensor: Tensor) -> bool:
@@ -49,29 +50,33 @@ class Sharding(Placement):
 
     def place(self, tensor: Any) -> Tensor:
         """A plain `tensor` must be the same on every rank."""
+        home = tensor.device
         if not isinstance(tensor, self._module.DTensor):
-            return self._distributed(tensor, self.placements)
-        if not self.holds(tensor) or type(local_shard(tensor)) is not Tensor:
+            tensor = self._module.distribute_tensor(
+                tensor, self.mesh, self.placements, src_data_rank=None
+            )
+        elif not self.holds(tensor) or type(local_shard(tensor)) is not Tensor:
+            if not self.holds(tensor):
+                tensor = self._beside_mesh(tensor)
             tensor = tensor.redistribute(self.mesh, self.placements)
             if hasattr(part := tensor.to_local(), "wait"):
                 tensor = torch.empty_like(tensor)
                 local_shard(tensor).copy_(part.wait())
-        placed: Tensor = tensor
+        placed: Tensor = tensor if tensor.device == home else tensor.to(home)
         return placed
 
-    def _distributed(self, whole: Tensor, placements: Sequence[Any]) -> Tensor:
-        placed: Tensor = self._module.distribute_tensor(
-            whole, self.mesh, placements, src_data_rank=None
-        )
-        return placed
+    def _beside_mesh(self, tensor: Any) -> Any:
+        """Offloaded shards lie on the CPU, where the mesh may have no collectives."""
+        kind = self.mesh.device_type
+        return tensor.to(kind) if tensor.is_cpu and kind != "cpu" else tensor
 
     def offset(self) -> int:
         """Where the shard is one run of the whole tensor, as in FSDP2, this is its start.
         Any other shard gets numbers that no other rank's has."""
-        rows = self._positions.get(-len(self.shape))
-        if len(self._positions) == 1 and rows is not None and len(rows):
-            first, last = int(rows[0]), int(rows[-1])
-            if last - first + 1 == len(rows):
+        rows = self._runs.get(-len(self.shape))
+        if len(self._runs) == 1 and rows:
+            first, stop = rows[0].start, rows[-1].stop
+            if 0 < stop - first == sum(map(len, rows)):
                 return first * math.prod(self.shape[1:])
         return self.rank_and_count[0] * math.prod(self.shape)
 
@@ -104,32 +109,49 @@ class Sharding(Placement):
         return rank, count
 
     @functools.cached_property
-    def _positions(self) -> dict[int, Tensor]:
-        """The local positions along each split dimension, counted from the end."""
-        found, ndim, replicate = {}, len(self.shape), self._module.Replicate()
-        for dim, length in enumerate(self.shape):
-            here = [
-                x if getattr(x, "dim", None) == dim else replicate
-                for x in self.placements
-            ]
-            if not all(placement.is_replicate() for placement in here):
-                sizes = [length if d == dim else 1 for d in range(ndim)]
-                line = self._distributed(torch.arange(length).view(sizes), here)
-                found[dim - ndim] = local_shard(line).flatten()
+    def _runs(self) -> dict[int, list[range]]:
+        """The local positions along each split dimension, counted from the end. As
+        Python's numbers they suit every device, and a captured graph."""
+        found: dict[int, list[range]] = {}
+        for dim in self._split:
+            placement, ndim = self.placements[dim], len(self.shape)
+            axis = placement.dim % ndim - ndim
+            runs = found.get(axis, [range(self.shape[axis])])
+            # A strided shard has its part of each of several pieces.
+            pieces = pieces_before_sharding(placement)
+            count, rank = self.mesh.size(dim), self.mesh.get_local_rank(dim)
+            found[axis] = [
+                run
+                for piece in range(pieces)
+                for run in _chunk(_chunk(runs, pieces, piece), count, rank)
+            ] or [range(0)]
         return found
 
     def part(self, whole: Tensor) -> Tensor:
         """This rank's part of values that broadcast to the parameter."""
-        for axis, positions in self._positions.items():
+        for axis, runs in self._runs.items():
             if whole.shape[axis] == self.shape[axis]:
-                whole = whole.index_select(axis, positions)
+                pieces = [whole.narrow(axis, run.start, len(run)) for run in runs]
+                whole = torch.cat(pieces, axis)
         return whole
 
     def embed(self, part: Tensor, fill: float, reduced: Sequence[int] = ()) -> Tensor:
         """The inverse of `part`, with `fill` for what other ranks hold."""
-        for axis, positions in self._positions.items():
+        for axis, runs in self._runs.items():
             if axis not in reduced:
-                sizes = list(part.shape)
+                sizes, pieces = list(part.shape), part.split([*map(len, runs)], axis)
                 sizes[axis] = self.shape[axis]
-                part = part.new_full(sizes, fill).index_copy_(axis, positions, part)
+                part = part.new_full(sizes, fill)
+                for run, piece in zip(runs, pieces, strict=True):
+                    part.narrow(axis, run.start, len(run)).copy_(piece)
         return part
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """One of the `count` parts into which `torch.chunk` would cut these positions."""
+    size = -(-sum(map(len, runs)) // count)
+    start, found = index * size, []
+    for run in runs:
+        found.append(run[max(start, 0) : max(start + size, 0)])
+        start -= len(run)
+    return list(filter(None, found))

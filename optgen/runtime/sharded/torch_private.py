@@ -1,4 +1,4 @@
-"""The one private name of DTensor that is used."""
+"""The private names of DTensor that are used."""
 
 from typing import Any
 
@@ -9,3 +9,8 @@ def local_shard(tensor: Any) -> Tensor:
     """`to_local()` without its cost."""
     local: Tensor = tensor._local_tensor
     return local
+
+
+def pieces_before_sharding(placement: Any) -> int:
+    """A `_StridedShard`'s factor, as `fully_shard` over tensor parallelism sets it."""
+    return int(getattr(placement, "split_factor", 1))
