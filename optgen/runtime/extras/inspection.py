@@ -94,7 +94,7 @@ def _traced(
     rule: Rule, p: Tensor, entry: Entry, group: Group, notes: list[Any]
 ) -> Steps:
     assert p.grad is not None
-    group = with_numbers(rule, group | {"capturable": False})
+    group = with_numbers(rule, group | {"capturable": False}, p.device)
     check_parameter(rule, p, group)
     factor = -1.0 if group.get("maximize") else 1.0
     facts = facts_of(p)._replace(sparse=p.grad.is_sparse, grad_factor=factor)

@@ -23,10 +23,10 @@ def apply_method(
     """Runs `function` on each parameter that has taken a step, and sets the `modes`."""
     rule, position = rule_of(optimizer), 0
     for group in optimizer.param_groups:
-        numbers = with_numbers(rule, group)
         for p in dict.fromkeys(group["params"]):
             if entry := optimizer.state.get(p):
                 count = 0.0 if group.get("capturable") else float(entry.get("step", 0))
+                numbers = with_numbers(rule, group, p.device)
                 states = ParamStates(rule, p, numbers, facts_of(p)._replace(step=count))
                 changes, new = states.missing(entry, None)
                 if not new:

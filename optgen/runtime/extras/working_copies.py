@@ -9,6 +9,7 @@ from ..core.states import ParamStates
 from ..core.storage import compute_dtype
 from ..core.strides import real_view
 from ..core.terms import Entry, StateShape
+from ..core.uploads import moved
 
 
 def working_copies(
@@ -23,7 +24,7 @@ def working_copies(
     for info in rule.like_param + rule.small:
         is_scalar = info.shape is StateShape.SCALAR
         if info.shape is StateShape.SHARED:
-            values.append(group[info.key])
+            values.append(moved(group[info.key], p.device))
         elif info not in states.existing:
             values.append(0.0 if is_scalar else None)
         else:
