@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.collectives import Waiter
 from ..core.scalars import where, widest_dtype
 from ..core.terms import Group
+from ..core.uploads import moved
 from ..sharded.exchange import all_reduce
 
 
@@ -32,8 +33,10 @@ class Total(NamedTuple):
         shares = [[start] for _ in range(count)]
         for group, _, share in waiters:
             reduced = getattr(where(share.active, share.values, neutral), self.op)()
-            shares[group % count].append(reduced.to(device, non_blocking=True))
+            shares[group % count].append(moved(reduced, device))
         totals = [getattr(torch.stack(parts), self.op)() for parts in shares]
         if process_group is not None:
             all_reduce(totals, [process_group], maximum=self.op == "amax")
-        return [totals[w.group % count].to(w.request.values.device) for w in waiters]
+        return [
+            moved(totals[w.group % count], w.request.values.device) for w in waiters
+        ]
