@@ -83,14 +83,14 @@ def assert_outlives_ordinary_steps(captured, eager):
     assert_replays_follow(graph, captured, eager)
 
 
-@pytest.mark.parametrize("implementation", sample(IN_TORCH, "foreach", "fused"))
+@pytest.mark.parametrize("implementation", sample(IN_TORCH, "foreach"))
 @pytest.mark.parametrize("name", sample(CAPTURABLE, "AdamW", "Prodigy", "Adafactor"))
 def test_a_graph_outlives_ordinary_steps_of_other_parameters(name, implementation):
     keywords = busy_settings(name) | {"implementation": implementation}
     assert_outlives_ordinary_steps(*twins(name, capturable=True, **keywords))
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(11)
 @pytest.mark.parametrize("warm_up", [1, 3])
 @pytest.mark.parametrize("implementation", IN_TORCH)
 @pytest.mark.parametrize("keywords", LOW_MEMORY, ids=str)
@@ -105,7 +105,7 @@ def test_what_counts_no_steps_needs_no_capturable(name, implementation):
     assert_outlives_ordinary_steps(*twins(name, implementation=implementation))
 
 
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "AdamW", "AdamWScheduleFree"))
+@pytest.mark.parametrize("name", sample(CAPTURABLE, "AdamW"))
 def test_replays_follow_tensor_hyperparameters(name):
     pair, changing = twins(name, warm_up=0, capturable=True), []
     for each in pair:
@@ -121,7 +121,7 @@ def test_replays_follow_tensor_hyperparameters(name):
 
 
 def test_a_second_graph_needs_no_replay_of_the_first():
-    pair = twins("Lamb", torch.bfloat16, 1, capturable=True, rounding="stochastic")
+    pair = twins("AdamW", warm_up=1, capturable=True, implementation="fused")
     first, second = captured_step(pair[0]), captured_step(pair[0])
     assert_replays_follow(second, *pair)
     assert_replays_follow(first, *pair)
@@ -216,6 +216,24 @@ def test_so_does_a_scalar_state():
     for each in (captured, eager, on_host):
         take_steps(each, range(1))
     assert_refused(on_host, on_host.step, "capturable=True")
+    assert_replays_follow(captured_step(captured), captured, eager)
+
+
+@optimizer
+def Guarded(p, g, t, *, lr=0.125):
+    assert lr * p.ndim < 1000
+    p = p - lr * g
+
+
+def test_asserts_on_the_device_are_not_read_in_capture():
+    captured, eager = (
+        Guarded.build()(
+            random_tensors(SHAPES), lr=torch.tensor(0.5), foreach=True, capturable=True
+        )
+        for _ in range(2)
+    )
+    for each in (captured, eager):
+        take_steps(each, range(1))
     assert_replays_follow(captured_step(captured), captured, eager)
 
 

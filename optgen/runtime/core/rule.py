@@ -12,6 +12,7 @@ from .placement import Placement, unsharded
 from .scalars import Value
 from .storage import Formats
 from .terms import Facts, Group, StateInfo, StateShape, Unsteppable
+from .uploads import is_capturing
 
 Check = Callable[[Group, Facts], None]
 
@@ -128,9 +129,11 @@ def _differ(a: Value, b: Value) -> bool:
 
 
 def violated(condition: Value) -> bool:
-    """Whether an assert fails. A tensor that holds no value cannot fail one."""
+    """Whether an assert fails. A tensor that cannot be read cannot fail one."""
     if isinstance(condition, Tensor) and (
-        condition.is_meta or type(condition) is not Tensor
+        condition.is_meta
+        or type(condition) is not Tensor
+        or is_capturing(condition.device)
     ):
         return False
     return not condition
