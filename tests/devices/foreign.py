@@ -111,7 +111,7 @@ class Machine:
             ):  # fmt: skip
                 command = *building.compiler_command(), "-Werror", *macros
                 path = self.folder / f"{len(self._built)}.so"
-                path.write_bytes(building._compile(command, source))
+                building._publish(building._compile(command, source), path)
             self._built[key] = path
         return self._built[key]
 

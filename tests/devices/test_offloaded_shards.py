@@ -56,7 +56,7 @@ def shapes(name):
 
 
 @pytest.mark.parametrize("devices", sample(["cpu", "cpu cuda"], "cpu"))
-@pytest.mark.parametrize("name", sample(DENSE, "Adafactor", "Lamb", "Muon"))
+@pytest.mark.parametrize("name", sample(DENSE, "Adafactor", "Muon"))
 def test_a_step(name, shapes, gpus, devices):
     params = [sharded(gpus, x, device) for x in shapes for device in devices.split()]
     assert_steps_at_home(make(name, params, foreach=True))

@@ -44,7 +44,7 @@ def shapes(name):
 
 @pytest.mark.parametrize("devices", sample(MIXES, "cuda:0 cuda:1", "mps cpu"))
 @pytest.mark.parametrize("implementation", sample(["foreach", "single"], "foreach"))
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "Prodigy", "Lamb"))
+@pytest.mark.parametrize("name", sample(CAPTURABLE, "Prodigy"))
 def test_one_group_on_two_devices(name, shapes, fake, implementation, devices):
     stepped = spread(name, shapes, devices, implementation=implementation)
     assert_steps_at_home(stepped)
@@ -55,7 +55,7 @@ def test_one_group_on_two_devices(name, shapes, fake, implementation, devices):
 
 
 @pytest.mark.parametrize("home", sample(["cuda:0", "cuda:1", "cpu"], "cuda:0"))
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "Prodigy", "AdamWScheduleFree"))
+@pytest.mark.parametrize("name", sample(CAPTURABLE, "Prodigy"))
 def test_each_device_gets_the_tensors_among_the_settings(name, shapes, fake, home):
     stepped = spread(name, shapes, "cuda:0 cuda:1", capturable=True)
     group = stepped.param_groups[0]
@@ -89,7 +89,7 @@ def test_groups_on_two_devices_share_their_numbers(fake):
     assert first["d"] is second["d"] is kept
 
 
-@pytest.mark.parametrize("device", ["mps", "xpu", "cuda"])
+@pytest.mark.parametrize("device", sample(["mps", "xpu", "cuda"], "mps"))
 def test_uploads_for_rounding_are_safe(fake, device):
     assert_steps_at_home(
         spread("Lion", SHAPES, device, torch.bfloat16, rounding="stochastic")
@@ -111,7 +111,7 @@ def test_a_cpu_tensor_among_the_settings_cannot_be_captured(fake, monkeypatch):
         stepped.step()
 
 
-@pytest.mark.parametrize("name", ["Prodigy", "Lamb", "AdamW"])
+@pytest.mark.parametrize("name", sample(["Prodigy", "Lamb", "AdamW"], "Prodigy"))
 def test_a_group_that_is_split_gives_the_values_of_a_whole_one(name, monkeypatch):
     def in_two(request):
         if len({position % 2 for position in request.positions}) < 2:

@@ -10,6 +10,7 @@ import pytest
 from optgen import package
 from optgen.optim._runtime.native_c import building
 from tests.compiler.helpers import PLAIN, first_step, imported, optgen, spec_file
+from tests.devices.support import sample
 
 GCC = r"C:\msys64\ucrt64\bin\gcc.exe"
 CLANG = r"C:\Program Files\LLVM\bin\clang.exe"
@@ -67,7 +68,7 @@ def test_the_cache_is_used_though_it_shows_as_open_to_all(
     assert len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.mark.parametrize("form", [[], ["--plain"]], ids=str)
+@pytest.mark.parametrize("form", sample([["--plain"], []], ["--plain"]), ids=str)
 def test_a_spec_and_its_package_on_two_drives(form, tmp_path, monkeypatch):
     spec, header = spec_file(tmp_path, PLAIN), tmp_path / "notice.txt"
     header.write_text("Ours.")

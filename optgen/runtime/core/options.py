@@ -89,8 +89,8 @@ def initial_shared(rule: Rule, group: Group) -> Group:
 
 
 def with_numbers(rule: Rule, group: Group, device: torch.device | None = None) -> Group:
-    """`group` with its CPU tensors read as floats, unless they must stay tensors, which
-    go to `device`. A group of Python constants is returned itself."""
+    """`group` with its CPU tensors read as floats, unless they must stay tensors, and
+    its other tensors on `device`. A group of Python constants is returned itself."""
     result = group
     for name in rule.defaults:
         value = group[name]
@@ -106,10 +106,9 @@ def _as_number(
     rule: Rule, group: Group, device: torch.device | None, name: str, value: Any
 ) -> Any:
     if isinstance(value, Tensor):
-        tracked = value.requires_grad and torch.is_grad_enabled()
-        readable = value.is_cpu and not tracked and not is_fake(value)
-        if readable and not group.get("capturable"):
-            return value.item()
+        if value.is_cpu and not group.get("capturable"):
+            tracked = value.requires_grad and torch.is_grad_enabled()
+            return value if tracked or is_fake(value) else value.item()
         return value if device is None else moved(value, device)
     # A NumPy float32 would take the arithmetic down to its width.
     value = value if type(value) in (tuple, list) else plain(value)
