@@ -46,6 +46,14 @@ def storages_of(tree):
     return {id(s := x.untyped_storage()): s for x in tensors_in(tree)}
 
 
+class WarmUp(TorchDispatchMode):
+    """A plan fits only under the modes that it was made under. One that is made under
+    this mode fits in a recorded graph, as any does in a real one."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -9,7 +9,7 @@ import torch
 from optgen import Shared, State, optim, optimizer
 from optgen.optim._runtime.fused import implementation as fused
 from optgen.optim._runtime.stages import torch_kernels
-from tests.devices.recorded_graph import RecordedGraph
+from tests.devices.recorded_graph import RecordedGraph, WarmUp
 from tests.devices.support import CAPTURABLE, sample, snapshot
 from tests.gpu.support import BETAS_DECIDE_A_STATE, busy_settings
 from tests.support import (
@@ -40,13 +40,14 @@ def _not_on_the_cpu(monkeypatch):
         monkeypatch.setattr(module, "on_cpu", lambda device: False)
 
 
-def twins(name, dtype=torch.float32, warm_up=3, **keywords):
+def twins(name, dtype=torch.float32, warm_up=2, **keywords):
     """One to capture and one to step as ever, with gradients that stay where they are."""
     made = []
     for _ in range(2):
         params = random_tensors(shapes_for(name, SHAPES), dtype=dtype)
         made.append(make(name, params, **{"implementation": "foreach"} | keywords))
-        take_steps(made[-1], range(warm_up))
+        with WarmUp():
+            take_steps(made[-1], range(warm_up))
         set_gradients(made[-1], warm_up)
     return made
 
@@ -91,7 +92,7 @@ def test_a_graph_outlives_ordinary_steps_of_other_parameters(name, implementatio
 
 
 @pytest.mark.one_in(11)
-@pytest.mark.parametrize("warm_up", [1, 3])
+@pytest.mark.parametrize("warm_up", [1, 2])
 @pytest.mark.parametrize("implementation", IN_TORCH)
 @pytest.mark.parametrize("keywords", LOW_MEMORY, ids=str)
 def test_replays_draw_new_random_bits(keywords, implementation, warm_up):
