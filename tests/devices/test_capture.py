@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 
 import pytest
 import torch
@@ -137,11 +138,17 @@ def test_a_replay_skips_an_overflow():
     assert_replays_follow(graph, captured, eager)
 
 
-def assert_refused(stepped, action, message, module=torch.cuda):
+def assert_refused(stepped, action, message, module=torch.cuda, kind=RuntimeError):
     before = snapshot(stepped)
-    with pytest.raises(RuntimeError, match=message), RecordedGraph().capture(module):
+    with pytest.raises(kind, match=message), RecordedGraph().capture(module):
         action()
     torch.testing.assert_close(snapshot(stepped), before, rtol=0, atol=0)
+
+
+def assert_warned(stepped):
+    """The warning comes before any change, so a filter can make it a refusal."""
+    with warnings.catch_warnings(action="error"):
+        assert_refused(stepped, stepped.step, "before capturing", kind=UserWarning)
 
 
 COUNTING = [
@@ -177,9 +184,9 @@ def test_so_it_is_on_another_accelerator(monkeypatch):
 
 
 @pytest.mark.parametrize("name, keywords", [("AdamW", {}), ("SGD", {"momentum": 0.9})])
-def test_states_that_each_replay_would_start_again_are_refused(name, keywords):
+def test_states_that_each_replay_would_start_again_are_warned_of(name, keywords):
     stepped, _ = twins(name, warm_up=0, capturable=True, **keywords)
-    assert_refused(stepped, stepped.step, "before capturing")
+    assert_warned(stepped)
 
 
 @optimizer(step=None)
@@ -195,7 +202,7 @@ def test_a_shared_number_goes_on_in_replays():
         for capturable in (True, True, False)
     )
     set_gradients(captured, 0)
-    assert_refused(captured, captured.step, "before capturing")
+    assert_warned(captured)
     for each in (captured, eager, on_host):
         take_steps(each, range(1))
     assert_refused(on_host, on_host.step, "capturable=True")
@@ -243,7 +250,7 @@ def test_loaded_shared_numbers_need_a_step_to_reach_the_device():
     saved = copy.deepcopy(captured.state_dict())
     saved["param_groups"][0]["d"] = float(saved["param_groups"][0]["d"])
     captured.load_state_dict(saved)
-    assert_refused(captured, captured.step, "before capturing")
+    assert_warned(captured)
     captured.step(), eager.step()
     assert_replays_follow(captured_step(captured), captured, eager)
 

@@ -201,7 +201,8 @@ def test_capturing_a_graph_needs_capturable(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="capturable=True"):
         take_steps(plain, range(1))
-    take_steps(capturable, range(1))
+    with pytest.warns(UserWarning, match="before capturing"):
+        take_steps(capturable, range(1))
     assert not plain.state and capturable.state
 
 

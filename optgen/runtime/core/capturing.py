@@ -1,5 +1,6 @@
-"""Refuses the captures whose replays would go wrong with no error."""
+"""Catches the captures whose replays would go wrong in silence."""
 
+import warnings
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -19,11 +20,13 @@ def check_capture(rule: Rule, groups: Sequence[Group]) -> None:
                 f"capturing a step of {rule.name} in a graph needs capturable=True"
             )
     if not all(isinstance(groups[0][key], Tensor) for key in shared):
-        raise not_warmed_up(rule)
+        warn_not_warmed_up(rule)
 
 
-def not_warmed_up(rule: Rule) -> RuntimeError:
-    return RuntimeError(
-        f"{rule.name} must take a step of these parameters before capturing one, or each "
-        "replay would start its states again"
+def warn_not_warmed_up(rule: Rule) -> None:
+    """torch allows such a capture, and its first replay is right."""
+    warnings.warn(
+        f"each replay of this graph will start {rule.name}'s states again; take a step "
+        "of these parameters before capturing one",
+        stacklevel=2,
     )

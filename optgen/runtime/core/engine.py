@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch, GroupRequest
-from .capturing import check_capture, not_warmed_up
+from .capturing import check_capture, warn_not_warmed_up
 from .choosing import Preference, choose
 from .collectives import Collectives
 from .job import GroupStep, Job, Unbuildable
@@ -93,7 +93,7 @@ class Engine:
                 )
                 plan = Plan(rule, request, entries, step, chooser)
                 if capturing and plan.changes:
-                    raise not_warmed_up(rule)
+                    warn_not_warmed_up(rule)
                 found = plan.first_jobs(request, entries, step)
                 fresh.append((request, plan, found))
             jobs += found
