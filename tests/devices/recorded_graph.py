@@ -106,6 +106,11 @@ class RecordedGraph(TorchDispatchMode):
             self._calls.append((func, inputs, outputs))
         return result
 
+    def record(self, kernel, *arguments):
+        """For a launch that does not go through torch's dispatcher."""
+        inputs = tree_map_only(torch.Tensor, self._recorded, (arguments, {}))
+        self._calls.append((kernel, inputs, []))
+
     def _check(self, func, args, kwargs):
         unsized = func is aten.repeat_interleave.Tensor and "output_size" not in kwargs
         if func.overloadpacket in HOST_READS or unsized:

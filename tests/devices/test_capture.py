@@ -2,14 +2,15 @@
 
 import copy
 import gc
+import sys
 import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from optgen import Shared, State, optim, optimizer
-from optgen.optim._runtime.fused import implementation as fused
-from optgen.optim._runtime.stages import torch_kernels
+from optgen.optim._runtime.native_triton import kernels as triton
 from tests.devices.recorded_graph import RecordedGraph, WarmUp
 from tests.devices.support import CAPTURABLE, sample, snapshot
 from tests.gpu.support import BETAS_DECIDE_A_STATE, busy_settings
@@ -37,8 +38,9 @@ LOW_MEMORY = [
 def _not_on_the_cpu(monkeypatch):
     never = property(lambda self: False, lambda self, value: None)
     monkeypatch.setattr(torch.Tensor, "is_cpu", never, raising=False)
-    for module in (torch_kernels, fused):
-        monkeypatch.setattr(module, "on_cpu", lambda device: False)
+    for title, module in list(sys.modules.items()):
+        if title.startswith("optgen.optim._runtime.") and hasattr(module, "on_cpu"):
+            monkeypatch.setattr(module, "on_cpu", lambda device: False)
 
 
 def twins(name, dtype=torch.float32, warm_up=2, **keywords):
@@ -99,6 +101,25 @@ def test_a_graph_outlives_ordinary_steps_of_other_parameters(name, implementatio
 def test_replays_draw_new_random_bits(keywords, implementation, warm_up):
     keywords = keywords | {"implementation": implementation, "capturable": True}
     assert_outlives_ordinary_steps(*twins("Lion", torch.bfloat16, warm_up, **keywords))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("keywords", [{}, *LOW_MEMORY], ids=str)
+@pytest.mark.parametrize("name", ["AdamW", "Lamb", "Adafactor"])
+def test_interpreted_triton_kernels(name, keywords, triton_on_cpu, monkeypatch):
+    launch = triton.launch_program
+
+    def launch_or_record(program, tiles, arguments, device):
+        def kernel(*arguments):
+            launch(program, tiles, list(arguments), device)
+
+        if isinstance(graph := _get_current_dispatch_mode(), RecordedGraph):
+            return graph.record(kernel, *arguments)
+        kernel(*arguments)
+
+    monkeypatch.setattr(triton, "launch_program", launch_or_record)
+    keywords = keywords | {"implementation": "native", "capturable": True}
+    assert_outlives_ordinary_steps(*twins(name, torch.bfloat16, **keywords))
 
 
 @pytest.mark.parametrize("implementation", IN_TORCH)

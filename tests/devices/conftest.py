@@ -1,0 +1,1 @@
+from tests.gpu.conftest import triton_on_cpu  # noqa: F401
