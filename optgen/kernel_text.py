@@ -51,7 +51,7 @@ def string_constant(name: str, text: str, start: str = "") -> str:
 def shared_text_module() -> str:
     """As Python, so that a vendored package needs no data files."""
     prelude = _c_file("prelude.h", included := set[str]())
-    header = _c_file("functions.h", included) + _c_file("loops.h", included)
+    header = _c_file("draws.h", included) + _c_file("loops.h", included)
     return "\n".join(
         [
             '"""The C and Triton that all optimizers\' kernels share."""\n',

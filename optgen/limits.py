@@ -13,6 +13,8 @@ BLOCK_DEPTH = 40
 """Nested `if`s, `elif`s, loops and helper calls."""
 UNROLLED = 256
 """Rounds of a loop whose count is a constant."""
+DIMENSIONS = 5
+"""Of a parameter, where a loop goes over them: that too is unrolled."""
 CONDITIONS = 200_000
 """Steps spent on working out which switches call for which values."""
 

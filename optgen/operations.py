@@ -1,4 +1,4 @@
-"""The elementwise operations: a row for each, a column for each back end."""
+"""Every operation of the IR. An elementwise one has a column for each back end."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -91,10 +91,66 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGIC = ("logical_and", "logical_or", "logical_not")
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
-MATRIX_OPERATIONS = (
-    "matmul", "transpose", "reshape", "cast", "eye", "leading", "argsort", "take",
-    "eigh", "qr", "svd",
+
+@dataclass(frozen=True)
+class MatrixOperation:
+    """One that stays with torch in every back end, as the runtime's function `name`.
+
+    Attributes:
+        tensors: How many operands are tensors. None stands for a tuple of them.
+        hoisted: What the others are: a "whole" number, "sizes", a "constant", or a
+            "dim", which lowering counts from the end.
+        rank: The result's number of dimensions: the "same" as its tensors', at least a
+            "matrix", "one more" than that, exactly "two", or that of its "sizes".
+        results: More than one for a decomposition.
+        is_view: Whether the result may share the memory of its first operand.
+    """
+
+    name: str
+    tensors: int | None = 1
+    hoisted: tuple[str, ...] = ()
+    rank: str = "matrix"
+    results: int = 1
+    is_view: bool = False
+
+
+_MATRIX_ROWS = (
+    MatrixOperation("matmul", tensors=2),
+    MatrixOperation("transpose", is_view=True),
+    MatrixOperation("reshape", hoisted=("sizes",), rank="sizes", is_view=True),
+    MatrixOperation("cast", hoisted=("constant",), rank="same"),
+    MatrixOperation("eye", tensors=0, hoisted=("whole",), rank="two"),
+    MatrixOperation("leading", hoisted=("whole",), rank="same", is_view=True),
+    MatrixOperation("argsort", rank="same"),
+    MatrixOperation("take", tensors=2),
+    MatrixOperation("put", tensors=3),
+    MatrixOperation("eigh", results=2),
+    MatrixOperation("qr", results=2),
+    MatrixOperation("svd", results=3),
+    MatrixOperation("triu", hoisted=("whole",)),
+    MatrixOperation("diag", is_view=True),
+    MatrixOperation("trace"),
+    MatrixOperation("cholesky"),
+    MatrixOperation("solve", tensors=2, hoisted=("constant",)),
+    MatrixOperation("split_part", 1, ("sizes", "dim", "whole", "whole"), "same", is_view=True),
+    MatrixOperation("concat", tensors=None, hoisted=("dim",), rank="same"),
+    MatrixOperation("permute", hoisted=("sizes",), rank="same", is_view=True),
+    MatrixOperation("blocks", hoisted=("sizes",), rank="one more", is_view=True),
+    MatrixOperation("unblocks", hoisted=("sizes",), rank="sizes", is_view=True),
+    MatrixOperation("unfold", hoisted=("dim", "whole"), rank="two", is_view=True),
+    MatrixOperation("fold", hoisted=("whole", "sizes"), rank="sizes", is_view=True),
 )  # fmt: skip
-"""These stay with torch in every back end; the runtime has a function for each."""
-DECOMPOSITIONS = {"eigh": 2, "qr": 2, "svd": 3}
-"""The number of results of each."""
+
+MATRIX_OPERATIONS = {row.name: row for row in _MATRIX_ROWS}
+DECOMPOSITIONS = frozenset(row.name for row in _MATRIX_ROWS if row.results > 1)
+
+STRUCTURE: dict[str, int | None] = {
+    "var": 0, "const": 0, "hyper": 0, "mode": 0, "option": 0, "input": 0, "given": 0,
+    "step": 0, "first": 0, "shape": 0, "ndim": 0, "numel": 0, "machine_eps": 0,
+    "is_sparse": 0, "grad_factor": 0,
+    "number": 1, "truth": 1, "equals": 1, "is_tensor": 1, "length": 1, "reduced_shape": 2, "item": 2, "size": 2,
+    "decide": 3, "tuple": None, "entry": None, "result": 1, "loop": None,
+    "spread": 1, "lift": 1, "whole": 1, "fit": 2, "reduce": None, "total": 2,
+    "stream": 2, "draw": 3, "draw_matrix": 4,
+}  # fmt: skip
+"""The IR's other nodes, each with its number of operands; None for any number."""

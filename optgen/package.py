@@ -23,13 +23,15 @@ from optgen.errors import OptgenError
 from optgen.output.folder import Files, read_text, stamps_in
 from optgen.output.linking import RUNTIME
 from optgen.output.stamps import fingerprint, stamped
-from optgen.targets import CATALOGUE, PACKAGE_NAMES, SpecFile
+from optgen.targets import CATALOGUE, PACKAGE_NAMES, SpecFile, catalogue
 
 _PART_DOCS = {
     KERNELS: "Each optimizer's stages, in torch's operations, C and Triton.",
     TRACES: "Each optimizer's dry runs: on values, for `inspect`, and on shapes.",
 }
 _FOLDERS = (RUNTIME, *_PART_DOCS)
+_ESTIMATOR = "extras.hessian"
+"""It comes with the classes that take inputs."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,8 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         files |= _support_files(files | old_sources, options)
     elif on_runtime:
         staying |= {name for name, stamp in present.items() if not stamp.classes}
-    init = _package_init(classes, bool(version or on_runtime), all_plain)
+    estimates = f"{RUNTIME}/{_ESTIMATOR.replace('.', '/')}.py" in (*files, *staying)
+    init = _package_init(classes, bool(version or on_runtime), all_plain, estimates)
     files["__init__.py"] = _stamped_common(init, "the specs of this package", options)
     ours = (name for name in present if name.partition("/")[0] in _FOLDERS)
     return dict.fromkeys(name for name in ours if name not in staying) | files
@@ -211,11 +214,22 @@ def _imports_of(name: str, text: str | None) -> list[str]:
         return [f"{part}.{module}" for part in _PART_DOCS]
 
 
+def _is_the_catalogue(sources: dict[str, str]) -> bool:
+    # With fewer files than that, there is no need to load the catalogue's specs.
+    may_be = len(sources) >= len(list(CATALOGUE.glob("*.py")))
+    return may_be and all(f"{file.module}.py" in sources for file in catalogue())
+
+
 def _support_files(sources: dict[str, str], options: Options) -> dict[str, str]:
     """The part of the runtime that these files import, and the folders' `__init__`s."""
     imported = {"combined"}
+    # Classes from `build()` run on the catalogue's copy, whatever their specs use.
+    if options.only is None and _is_the_catalogue(sources):
+        imported.update(runtime_index.runtime_modules())
     for name, text in sources.items():
         imported.update(x.removeprefix(f"{RUNTIME}.") for x in _imports_of(name, text))
+    if "extras.inputs" in imported:
+        imported.add(_ESTIMATOR)
     texts = {
         f"{RUNTIME}/{name.replace('.', '/')}.py": runtime_index.runtime_modules()[name]
         for name in runtime_index.needed_modules(imported)
@@ -235,7 +249,10 @@ def _is_plain(text: str) -> bool:
 
 
 def _package_init(
-    classes: dict[str, tuple[str, ...]], has_runtime: bool, all_plain: bool
+    classes: dict[str, tuple[str, ...]],
+    has_runtime: bool,
+    all_plain: bool,
+    estimates: bool = False,
 ) -> str:
     names = sorted(name for defined in classes.values() for name in defined)
     modules = {
@@ -243,5 +260,11 @@ def _package_init(
         for module in exported(file.removesuffix(".py") for file in classes)
     }
     template = "plain/package.py.jinja" if all_plain else "package.py.jinja"
-    code = render(template, modules=modules, classes=names, has_runtime=has_runtime)
+    code = render(
+        template,
+        modules=modules,
+        classes=names,
+        has_runtime=has_runtime,
+        estimates=estimates,
+    )
     return _formatted(code)

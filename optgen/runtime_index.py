@@ -17,7 +17,8 @@ _FOLDER = Path(__file__).parent / "runtime"
 _USED_BY_GENERATED_FUNCTIONS = (
     "Alone", "Facts", "GeneratedOptimizer", "Group", "Params", "Shape", "Stack",
     "StateDtype", "Steps", "Tensors", "Unsteppable", "check_shapes", "each",
-    "functional_step", "joined_parts", "violated",
+    "functional_step", "joined_parts", "violated", "random_stream", "shape_through",
+    "step_with_inputs", "table_entry", "draw", "draw_like", "draw_matrix",
 )  # fmt: skip
 OUTSIDE_NAMES = {
     "Any": "typing", "NamedTuple": "typing", "Callable": "collections.abc",
@@ -125,7 +126,12 @@ def homes() -> dict[str, str]:
 @functools.cache
 def generated_vocabulary() -> frozenset[str]:
     """The global names that generated functions may use."""
-    modules = ("core.scalars", "tensor_ops.matrices")
+    modules = (
+        "core.scalars",
+        "tensor_ops.matrices",
+        "tensor_ops.rearranging",
+        "tensor_ops.triangular",
+    )
     helpers = (name for name, module in homes().items() if module in modules)
     return frozenset([*helpers, *_USED_BY_GENERATED_FUNCTIONS, *OUTSIDE_NAMES])
 

@@ -124,15 +124,22 @@ def patch(
     after: str | None = None,
     replaces: str | tuple[str, ...] = (),
     paper: str = "",
+    methods: tuple[Callable[..., Any], ...] = (),
 ) -> Callable[[Callable[..., Any]], Patch]:
     """Marks a function as equations to go into other specs.
 
     Args:
-        after: The name after whose last assignment they go; "g" puts them first.
+        after: The name after whose last assignment they go; "g" puts them first, and
+            "p" after the step.
         replaces: Hyperparameters whose work the patch takes over. The base sees 0.
         paper: A citation or a link.
+        methods: Functions that become methods of the class, as in `@optimizer`.
     """
     if function is not None or not isinstance(after, str):
         raise SpecError('say where a patch goes: `@patch(after="update")`')
     taken = (replaces,) if isinstance(replaces, str) else tuple(replaces)
-    return lambda function: Patch(Source.of(function), after, taken, str(paper))
+    if not isinstance(methods, tuple | list):
+        raise SpecError("`methods` must be a tuple")
+    return lambda function: Patch(
+        Source.of(function), after, taken, str(paper), tuple(methods)
+    )

@@ -12,7 +12,15 @@ from optgen.language.declarations import Definition
 from optgen.language.loading import load_file
 
 CATALOGUE = Path(optgen.specs.__file__).resolve().parent
-PACKAGE_NAMES = ("lr_scheduler", "swa_utils", "get", "sys", "runtime", "OPTIMIZERS")
+PACKAGE_NAMES = (
+    "lr_scheduler",
+    "swa_utils",
+    "get",
+    "sys",
+    "runtime",
+    "OPTIMIZERS",
+    "hessian_diagonal",
+)
 
 
 @dataclass(frozen=True)

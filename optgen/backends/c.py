@@ -15,6 +15,7 @@ from optgen.ir.stages import Output, Schedule, Stage
 _C = Dialect(
     lambda row: row.c,
     "{0} ? {1} : {2}",
+    ("uniform(index, {0}, {1}, {2}, 0)", "normal(index, {0}, {1}, {2})"),
     literal=lambda node: Code(f"(real){node.attr!r}", 7),
     reserved=("values", "word"),
 )

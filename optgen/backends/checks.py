@@ -35,7 +35,7 @@ def when_checked(requirement: Requirement) -> str:
     """The earliest time at which an assert's test and message are known."""
     values = [requirement.test, *shown_values(requirement)]
     inputs = frozenset().union(*map(leaves, values))
-    if inputs & {"is_sparse", "mode"}:
+    if inputs & {"is_sparse", "mode", "given", "input", "step", "first"}:
         return "step"
     return "parameter" if inputs & (SHAPE_FACTS | {"machine_eps"}) else "arguments"
 
@@ -151,7 +151,7 @@ class _ArgumentWriter(_CheckWriter):
         for node in (n for n in nodes if n.op == "hyper"):
             name, parts = node.attr[0], {node: defaults[node.attr[0]]}
             is_set = name not in nullable(algorithm)
-            if is_set and node.attr[2]:
+            if is_set and node.attr[2] and name not in algorithm.tables:
                 items = enumerate(defaults[name])
                 parts = {build.item(node, const(i), None): x for i, x in items}
             for part, default in parts.items():

@@ -41,9 +41,11 @@ class Conditions:
     def may_be_tensor(self, root: Node) -> bool:
         found = self._tensors
         for node in postorder([root], lambda n: () if n in found else n.args):
-            if node.op in ("hyper", "step", "grad_factor"):
+            if node.op in ("hyper", "step", "grad_factor", "input"):
                 found[node] = not is_flag(node)
-            elif node.op in ("equals", "is_tensor", "size") or self.is_read(node):
+            elif node.op in ("equals", "is_tensor", "size", "length") or self.is_read(
+                node
+            ):
                 found[node] = False
             elif node not in found:
                 found[node] = any(found[arg] for arg in node.args)

@@ -25,7 +25,7 @@ _SIZES = {
 def state_size(slot: Slot) -> str:
     declared = slot.stored.declared
     if not isinstance(declared, State):
-        return "shared, in every group"
+        return "one for each group" if slot.per_group else "shared, in every group"
     size = "of its own shape" if slot.sizes else _SIZES[declared.shape]
     return size if slot.exists is TRUE else f"{size}, where it is used"
 
@@ -64,6 +64,10 @@ def class_docstring(
             without_asserts(program, program.body)
         ),
         "Args": arguments,
+        "Inputs of `step`": [
+            f"{each.key} ({each.name}): {'one number' if each.is_scalar else _SIZES[None]}"
+            for each in program.inputs
+        ],
         "State": [
             f"{slot.stored.key} ({slot.stored.name}): {state_size(slot)}"
             for slot in algorithm.slots

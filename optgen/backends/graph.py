@@ -1,5 +1,6 @@
 """Out-of-place torch code for a graph: the glue between stages, dry runs and methods."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -19,13 +20,25 @@ from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, Type, postorder, tensor_args
 from optgen.ir.rewrites import addmm
-from optgen.operations import OPERATIONS
+from optgen.operations import MATRIX_OPERATIONS, OPERATIONS
 
-_ON_STACK = {"whole": "of", "lift": "lift", "reshape": "reshape", "eye": "eye"}
+_TITLES = {
+    "whole": "stack.of", "lift": "stack.lift", "reshape": "stack.reshape", "eye": "stack.eye",
+    "entry": "table_entry",
+}  # fmt: skip
+
+
+def changes_rank(node: Node) -> bool:
+    row = MATRIX_OPERATIONS.get(node.op)
+    return row is not None and row.rank not in ("same", "matrix")
 
 
 def uses_stack(lines: Iterable[str]) -> bool:
-    return any("stack." in line for line in lines if not line.lstrip().startswith("#"))
+    return any(
+        re.search(r"stack[.,]", line)
+        for line in lines
+        if not line.lstrip().startswith("#")
+    )
 
 
 def _is_costly(node: Node) -> bool:
@@ -117,6 +130,10 @@ class GraphWriter:
         ):
             self.known[node] = code
             return
+        if self.algorithm.is_skip(node):
+            self.lines.append(self.guarded(code, guard, "None"))
+            self.known[node] = Code("None")
+            return
         name = self.names.fresh(
             self.hints.get(node) or describe(node, self.hints, node.op)
         )
@@ -153,9 +170,8 @@ class GraphWriter:
         args = [self.code(arg).text for arg in node.args]
         if node.op == "reduce":
             op, dim = node.attr
-            return Code(
-                f"stack.reduce({args[0]}, {op!r}{'' if dim is None else f', {dim!r}'})"
-            )
+            along = [f"int({args[1]})" if args[1:] else repr(dim)] * (dim is not None)
+            return Code(f"stack.reduce({', '.join([args[0], repr(op), *along])})")
         if node.op == "total":
             return Code(f"(yield stack.total({node.attr}, {args[0]}, {args[1]}))")
         if node.op == "spread":
@@ -166,8 +182,20 @@ class GraphWriter:
             return Code(f"{self.code(node.args[0]).within(9)}[{node.attr}]")
         if node.op == "tuple":
             return Code(python_tuple(args))
-        title = f"stack.{_ON_STACK[node.op]}" if node.op in _ON_STACK else node.op
-        return Code(f"{title}({', '.join(args)})")
+        listed = ", ".join(args)
+        if node.op == "stream":
+            return Code(
+                f"random_stream(stack, {listed}, {node.attr[0]}, {node.attr[1]})"
+            )
+        if node.op == "draw":
+            p = self.variable(self.algorithm.param)
+            return Code(f"draw_like({p}, {listed}, {node.attr})")
+        if node.op == "draw_matrix":
+            return Code(f"draw_matrix({listed}, {node.attr}, stack.dtype)")
+        if node.op in _TITLES:
+            return Code(f"{_TITLES[node.op]}({listed})")
+        call = f"{node.op}({listed})"
+        return Code(f"stack.restacked({call})" if changes_rank(node) else call)
 
     def _as_tensor(self, node: Node, kind: Kind) -> Code:
         text = self.code(node).text

@@ -24,6 +24,7 @@ from optgen.ir.stages import is_literal, schedule
 from optgen.operations import COMPARISONS, LOGIC, OPERATIONS
 
 HOST_ARGUMENTS = ["group: Group", "at: Facts"]
+_TESTS = ("first", "given", "equals")
 _TEMPLATES = {
     "step": "at.step",
     "shape": "at.shape",
@@ -36,6 +37,8 @@ _TEMPLATES = {
     "truth": "truth({0})",
     "item": "item({0}, {1})",
     "size": "size({0}, {1})",
+    "reduced_shape": "reduced_shape({0}, {1})",
+    "length": "float(len({0} or ()))",
     "is_tensor": "isinstance({0}, Tensor)",
 }
 
@@ -136,9 +139,11 @@ class HostWriter:
             return constant(node)
         if node.op in ("hyper", "mode"):
             return Code(f"group[{node.attr[0] if node.op == 'hyper' else node.attr!r}]")
+        if node.op == "input":
+            return Code(f"number(group.get('<{node.attr}>'))")
         if node.op == "option":
             return Code(f"bool(group.get({node.attr!r}))")
-        if node.op in ("first", "equals"):
+        if node.op in _TESTS:
             return self._test(node, True)
         if node.op in (*LOGIC, "where") and (code := self._logic(node, args)):
             return code
@@ -154,9 +159,11 @@ class HostWriter:
         return Code(code.text, COMPARISON) if node.op in COMPARISONS else code
 
     def _test(self, node: Node, holds: bool) -> Code:
+        sign = "in" if holds else "not in"
         if node.op == "first":
-            sign = "in" if holds else "not in"
             return Code(f"{node.attr!r} {sign} at.new", COMPARISON)
+        if node.op == "given":
+            return Code(f"'<{node.attr}>' {sign} group", COMPARISON)
         sign = (("!=", "==") if isinstance(node.attr, str) else ("is not", "is"))[holds]
         value = self.known[node.args[0]].within(5)
         return Code(f"{value} {sign} {node.attr!r}", COMPARISON)
@@ -173,7 +180,7 @@ class HostWriter:
             return Code(text, 0)
         if node.op != "logical_not":
             return (both if node.op == "logical_and" else either)(first, *rest)
-        if node.args[0].op in ("first", "equals") and first.strength == COMPARISON:
+        if node.args[0].op in _TESTS and first.strength == COMPARISON:
             return self._test(node.args[0], False)
         return negate(first)
 

@@ -43,7 +43,9 @@ def shared_inputs_function(algorithm: Algorithm, name: str) -> str | None:
     writer = HostWriter(algorithm, Names())
     rows: dict[Node, tuple[str, tuple[str, ...]]] = {}
     for slot in algorithm.small_slots:
-        inputs = algorithm.shared_inputs(slot) if slot.shared else {}
+        inputs = (
+            algorithm.shared_inputs(slot) if slot.shared and not slot.per_group else {}
+        )
         for node, value in inputs.items():
             names = (n.attr[0] for n in postorder([node]) if n.op == "hyper")
             rows.setdefault(value, (slot.stored.key, tuple(names)))
@@ -82,6 +84,8 @@ class _WholeWriter:
         lines = [*self.graph.lines, f"return {result}"]
         if uses_stack(lines):
             p = self.graph.variable(self.graph.algorithm.param)
+            if "stream" in self.graph.algorithm.ops:
+                lines.insert(0, "stack.place = at.place")
             lines.insert(0, f"stack = Alone({p}.shape, {p}.dtype, {p}.device)")
         return function(name, arguments, returns, [*self.host.lines(), *lines])
 
@@ -89,7 +93,9 @@ class _WholeWriter:
 def trace_function(algorithm: Algorithm, name: str) -> str:
     """For `inspect`: every equation's name, text and value, and where it applies."""
     writer, flow = _WholeWriter(algorithm), algorithm.literal
-    arguments = writer.arguments([algorithm.param, algorithm.grad, *writer.states])
+    arguments = writer.arguments(
+        [algorithm.param, algorithm.grad, *writer.states, *algorithm.tensor_inputs]
+    )
     roots = [(total, algorithm.guards.of(total.args[1])) for total in flow.totals]
     roots += [
         (node, note.path) for note in flow.notes for node in (note.value, note.active)
@@ -160,7 +166,7 @@ def start_function(algorithm: Algorithm, slot: Slot, name: str) -> str:
 
 def state_record(algorithm: Algorithm, slot: Slot, start: str | None) -> str:
     declared = slot.stored.declared
-    shape, fields = "shared", dict[str, object]()
+    shape, fields = "shared", dict[str, object](per_group=slot.per_group)
     if isinstance(declared, State):
         shape = "own" if slot.sizes else declared.shape
         fields = {

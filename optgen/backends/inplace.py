@@ -100,11 +100,7 @@ class InPlaceWriter(GraphWriter):
     ) -> None:
         super().__init__(algorithm, identifiers or Names(), host)
         self.lists = lists
-        self.tensors = [
-            algorithm.param,
-            algorithm.grad,
-            *(s.variable for s in algorithm.tensor_slots),
-        ]
+        self.tensors = list(algorithm.operands)
         self.small = [slot.variable for slot in algorithm.small_slots]
         names = [self.variable(node) for node in self.tensors + self.small]
         self.homes = {names[0], *names[2 : len(self.tensors)]}
@@ -325,6 +321,8 @@ class InPlaceWriter(GraphWriter):
             return Argument(self.variable(node), "variable")
         if node.op == "spread":
             return self._new_result(super().operation(node).text, "view")
+        if node.op == "draw":
+            return self._new_result(super().operation(node).text)
         in_place = node.op in _COMPOUND or OPERATIONS[node.op].foreach
         if not in_place or node.args[0].kind is not Kind.PARAM:
             return self._by_tensor(node)

@@ -37,8 +37,10 @@ def _annotation(default: Any) -> str:
     )
 
 
-def _declaration(hyper: Hyperparameter, optional: tuple[str, ...]) -> str:
-    annotation = _annotation(hyper.default)
+def _declaration(hyper: Hyperparameter, algorithm: Algorithm) -> str:
+    annotation, optional = _annotation(hyper.default), nullable(algorithm)
+    if hyper.name in algorithm.tables and isinstance(hyper.default, tuple):
+        annotation = f"Sequence[{_annotation(next(iter(hyper.default), None))}]"
     annotation += " | None" * (
         hyper.name in optional
         and annotation != "Any"
@@ -58,11 +60,11 @@ class Constructor:
 
 
 def constructor(algorithm: Algorithm) -> Constructor:
-    program, optional = algorithm.program, nullable(algorithm)
+    program = algorithm.program
     common = {
         n: x for n, x in KEYWORDS.items() if algorithm.totals or n != "process_group"
     }
-    declared = {h.name: _declaration(h, optional) for h in program.hyperparameters}
+    declared = {h.name: _declaration(h, algorithm) for h in program.hyperparameters}
     declared |= {n: f"{n}: {x.annotation} = {x.default!r}" for n, x in common.items()}
     declared["*"] = "*"
     tail = program.conventions.keywords.split()
@@ -79,6 +81,18 @@ def constructor(algorithm: Algorithm) -> Constructor:
         [self_name, "params: Params", *(declared[name] for name in order)],
         {name: keyword.description for name, keyword in common.items()},
     )
+
+
+def step_inputs(algorithm: Algorithm) -> dict[str, str]:
+    """The keywords of `step`, each with what it takes."""
+    return {
+        each.key: (
+            "one number"
+            if each.is_scalar
+            else "a tensor for each parameter, in a list or in a dict by parameter"
+        )
+        for each in algorithm.program.inputs
+    }
 
 
 def group_keys(algorithm: Algorithm) -> tuple[str, ...]:
@@ -99,7 +113,7 @@ class Functional:
 
 
 def functional(algorithm: Algorithm, stores_step: bool) -> Functional:
-    hypers, optional = algorithm.program.hyperparameters, nullable(algorithm)
+    hypers = algorithm.program.hyperparameters
     names = Names(taken=["params", *KEYWORDS, *(hyper.name for hyper in hypers)])
     grads, states = names.fresh("grads"), {}
     for slot in algorithm.slots:
@@ -119,7 +133,7 @@ def functional(algorithm: Algorithm, stores_step: bool) -> Functional:
     for hyper in hypers:
         parts = [names.fresh(part) for part in hyper.parts]
         arguments += [
-            _declaration(hyper, optional),
+            _declaration(hyper, algorithm),
             *(f"{part}: Any = None" for part in parts),
         ]
         group[hyper.name] = (

@@ -18,6 +18,8 @@ class Dialect:
     column: Callable[[Operation], str]
     switch: str
     """A choice on a switch, which is made when the kernel is built."""
+    draws: tuple[str, str]
+    """A uniform number and a normal one, from a stream's three words."""
     tensor: str = "{0}"
     """A scalar as a value for each element."""
     literal: Callable[[Node], Code] = constant
@@ -77,6 +79,8 @@ class Kernel:
     def _operation(self, node: Node) -> Code:
         if node.op in SEE_THROUGH:
             return self._as_tensor(node.args[0])
+        if node.op == "draw":
+            return fill(self.dialect.draws[node.attr], list(map(self._code, node.args)))
         template = self.dialect.column(OPERATIONS[node.op])
         if node.op != "where":
             return fill(template, [self._code(arg) for arg in node.args])

@@ -88,6 +88,7 @@ class _Optimizer:
             hyperparameters=list(defaults),
             constructor=constructor,
             methods=methods,
+            inputs=interface.step_inputs(algorithm),
             functional=interface.functional(algorithm, rule.get("step") != "None"),
             definitions=[scalars, *self.definitions[MAIN]],
             rule_name=f"{self.prefix}_rule".upper(),
@@ -171,8 +172,6 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
     conventions, ops = algorithm.program.conventions, algorithm.ops
     own_shapes = any(slot.variable.kind is Kind.SHAPED for slot in algorithm.slots)
     takes_complex = conventions.complex and not (own_shapes or algorithm.has_matrices)
-    ranks = [len(n.args[1].args) for n in algorithm.nodes if n.op == "reshape"]
-    ranks += [len(slot.sizes.args) for slot in algorithm.slots if slot.sizes]
     reads_sizes = algorithm.shaped or not ops.isdisjoint(["shape", "numel"])
     step = conventions.step or ("tensor" if "step" in ops else None)
     literals = {
@@ -180,10 +179,21 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
         "group_keys": interface.group_keys(algorithm),
         "group_constants": dict(conventions.group_constants),
         "eager_state": conventions.eager_state,
-        "rank": algorithm.shaped and max([2, *ranks]),
+        "rank": algorithm.shaped and algorithm.least_rank,
+        "spare_rank": algorithm.spare_rank,
+        "tables": algorithm.tables,
+        "draws": algorithm.program.draws,
+        "skips_singly": any(map(algorithm.differs_within_a_batch, algorithm.skips)),
         "decomposes": algorithm.decomposes,
     }
-    totals = [f"Total({op!r}, {over!r})" for op, over in algorithm.totals]
+    totals = [
+        "Skip()" if op == "skip" else f"Total({op!r}, {over!r})"
+        for op, over in algorithm.totals
+    ]
+    tensors, scalars = (
+        tuple(x.key for x in algorithm.program.inputs if x.is_scalar is is_scalar)
+        for is_scalar in (False, True)
+    )
     peer = [f"{k}={python_literal(x)}" for k, x in vars(conventions.peer).items() if x]
     codes = {
         "peer": peer and f"PeerLayout({', '.join(peer)})",
@@ -196,6 +206,8 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
             "ShapeUse.SIZES" if reads_sizes else "ndim" in ops and "ShapeUse.NDIM"
         ),
         "totals": totals and python_tuple(totals),
+        "skips": "Skip()" in totals and "with_skips",
+        "inputs": tensors + scalars and f"StepInputs({tensors=}, {scalars=})",
     }
     return {field: python_literal(x) for field, x in literals.items() if x} | {
         field: str(code) for field, code in codes.items() if code

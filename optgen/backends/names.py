@@ -19,7 +19,7 @@ _KERNEL = set(
     switch typedef union unsigned void volatile while asm typeof bool true false linux
     unix i386 errno math_errhandling int64_t real tensors scalars n i tl triton sqrt
     fabs exp log tanh sin cos atan atan2 erf floor ceil square sign maximum minimum
-    modulo floor_divide power divide""".split()
+    modulo floor_divide power divide draw uniform normal""".split()
 )
 _WORDS = {
     "add": "{}_plus_{}", "sub": "{}_minus_{}", "mul": "{}_times_{}", "matmul": "{}_{}",
@@ -31,7 +31,9 @@ _WORDS = {
     "ge": "{}_at_least_{}", "eq": "{}_is_{}", "ne": "{}_is_not_{}",
     "is_tensor": "{}_is_tensor", "transpose": "{}_T", "reshape": "{}_reshaped",
     "whole": "{}_matrix", "total": "total_{}", "number": "{}", "truth": "{}",
-    "spread": "{}", "lift": "{}", "cast": "{}_cast", "take": "{}_reordered",
+    "spread": "{}", "lift": "{}", "cast": "{}_cast", "length": "{}_length",
+    "draw": "draw", "draw_matrix": "draw", "stream": "stream", "split_part": "{}_part",
+    "take": "{}_reordered",
     "eigh": "eigh_of_{}", "qr": "qr_of_{}", "svd": "svd_of_{}",
 }  # fmt: skip
 _NEGATED = {"logical_or": "neither_{}_nor_{}", "logical_and": "not_both_{}_and_{}"}
@@ -145,9 +147,9 @@ def _words(node: Node, named: dict[Node, str], depth: int) -> str | None:
     if node.op in ("hyper", "var"):
         return _own_part(node.attr[0])
     if not node.args:
-        return {"step": "t", "first": f"new_{node.attr}", "mode": node.attr}.get(
-            node.op, node.op
-        )
+        key = node.attr
+        own = {"step": "t", "first": f"new_{key}", "given": f"has_{key}"}
+        return key if node.op in ("mode", "input") else own.get(node.op, node.op)
     template = _WORDS.get(node.op, "_".join([node.op, *["{}"] * len(node.args)]))
     if node.op == "eq" and (node.args[0].op, node.args[1]) == ("step", ONE):
         return "is_first_step"

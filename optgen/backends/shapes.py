@@ -11,9 +11,13 @@ from optgen.ir.algorithm import Algorithm, Slot
 from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, everything, tensor_args
 from optgen.ir.statements import Origin
-from optgen.operations import DECOMPOSITIONS, OPERATIONS
+from optgen.operations import OPERATIONS
 
 _AXES = {"row": -1, "column": -2}
+_METHODS = {x: x for x in ("transpose", "reshape", "leading", "take")} | {
+    "eigh": "square"
+}
+"""The operations that `Shape` has a rule for. The others are run on meta tensors."""
 _BROADCAST, _PRODUCT = 3, 6
 """How tightly `&` and `@` bind."""
 
@@ -37,7 +41,7 @@ def _broadcast(codes: list[Code]) -> Code:
 def _may_misfit(algorithm: Algorithm) -> bool:
     """Whether the shapes need a check. Without matrices they always broadcast, but a
     value may not fit the state that it is given to, or a sum may count repeats."""
-    if algorithm.has_matrices:
+    if algorithm.has_matrices or any(slot.sizes for slot in algorithm.slots):
         return True
     axes = {slot.variable: _axis(slot) for slot in algorithm.small_slots}
     ones: dict[Node, frozenset[object]] = {}
@@ -170,7 +174,7 @@ class _ShapeWriter:
         if node.kind is Kind.PARAM:
             # It has the parameter's shape, unless it is made only of arms that may not.
             parts = [code for arg, code in codes.items() if arg.kind >= Kind.SHAPED]
-            is_whole = node.op in ("var", "spread") and node.attr != uneven.ARM
+            is_whole = node.op in ("var", "spread", "draw") and node.attr != uneven.ARM
             code = Code(self.param)
             if not is_whole and code not in parts:
                 code = _broadcast(parts)
@@ -192,17 +196,21 @@ class _ShapeWriter:
         if node.op in ("lift", "whole", "cast", "argsort", "qr", "svd", "fit", "tuple"):
             return codes[-1] if codes else Code("Shape()")
         sizes = [self.host(arg).text for arg in node.args if arg.kind is Kind.HOST]
-        if node.op == "eye":
-            return Code(f"Shape.of({python_tuple(sizes * 2)})")
+        if node.op in ("eye", "draw_matrix"):
+            return Code(
+                f"Shape.of({python_tuple(sizes * 2) if node.op == 'eye' else sizes[0]})"
+            )
         first = codes[0].within(9)
         if node.op == "reduce":
             first += ".certain()" if _is_sum(node) else ""
-            return Code(f"{first}.reduced({node.attr[1]!r}, {self.param})")
+            dim = f"int({sizes[0]})" if sizes else repr(node.attr[1])
+            return Code(f"{first}.reduced({dim}, {self.param})")
         if node.op == "result":
             return Code(f"{first}.factor({node.args[0].op!r}, {node.attr})")
-        method = "square" if node.op in DECOMPOSITIONS else node.op
-        arguments = [*(code.text for code in codes[1:]), *sizes]
-        return Code(f"{first}.{method}({', '.join(arguments)})")
+        arguments = ", ".join([*(code.text for code in codes[1:]), *sizes])
+        if node.op in _METHODS:
+            return Code(f"{first}.{_METHODS[node.op]}({arguments})")
+        return Code(f"shape_through({node.op}, {codes[0].text}, {arguments})")
 
     def _choice(self, node: Node) -> Code:
         test = node.args[0]

@@ -8,10 +8,19 @@ from optgen.backends.graph import GraphWriter
 from optgen.backends.kernel import Dialect, Kernel
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
+from optgen.ir.build import COMPUTED
 from optgen.ir.nodes import TRUE, Kind, Node
 from optgen.ir.stages import Schedule, Stage
 
-_TORCH = Dialect(lambda row: row.tensor, "{1} if {0} else {2}", "{0} + zero")
+_TORCH = Dialect(
+    lambda row: row.tensor,
+    "{1} if {0} else {2}",
+    (
+        "draw(index, {0}, {1}, {2}, False, zero.dtype)",
+        "draw(index, {0}, {1}, {2}, True, zero.dtype)",
+    ),
+    "{0} + zero",
+)
 
 
 def stage_function(
@@ -20,6 +29,7 @@ def stage_function(
     kernel = Kernel(algorithm, schedule, stage, _TORCH)
     tensors = [
         "zero",
+        *["index"] * stage.draws,
         *(kernel.operands[index] for index in stage.reads),
         *kernel.inputs.values(),
     ]
@@ -67,7 +77,7 @@ def stage_record(schedule: Schedule, stage: Stage, name: str) -> str:
         outputs.append(f"Output({', '.join(fields)})")
     switches = tuple(map(schedule.switches.index, stage.switches))
     index = schedule.stages.index(stage)
-    return f"Stage({index}, {name}, reads={stage.reads}, outputs={python_tuple(outputs)}, switches={switches})"
+    return f"Stage({index}, {name}, reads={stage.reads}, outputs={python_tuple(outputs)}, switches={switches}{', draws=True' * stage.draws})"
 
 
 def glue_function(
@@ -117,6 +127,14 @@ def _launch(writer: GraphWriter, stage: Stage, index: int) -> None:
                 for n, test in stage.inputs.items()
             )
         )
+    # A dimension that is computed comes by the place of its output.
+    dims = (
+        f"{place}: int({writer.code(x.node.args[1]).text})"
+        for place, x in enumerate(stage.outputs)
+        if x.where == COMPUTED
+    )
+    if listed := ", ".join(dims):
+        arguments.append(f"dims={{{listed}}}")
     line = f"run({', '.join(arguments)})"
     if writer.algorithm.needs_stack:
         line = f"yield from {line}"

@@ -14,6 +14,7 @@ from optgen.kernel_text import TEMPLATES
 _TRITON = Dialect(
     lambda row: row.triton,
     "{1} if {0} else {2}",
+    ("uniform(part, {0}, {1}, {2}, 0)", "normal(part, {0}, {1}, {2})"),
     literal=lambda node: Code(f"real({node.attr!r})"),
 )
 _INPUT_ARGUMENTS = "input pitch itemsize outer per_outer inner per_inner".split()

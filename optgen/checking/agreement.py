@@ -14,6 +14,7 @@ from torch import Tensor
 from optgen.checking.cases import give_gradients
 from optgen.checking.judging import Finding, Judge, Outcome
 from optgen.checking.recording import SHARED, Call, Key, Recording
+from optgen.checking.reference import shared_place
 from optgen.checking.signs import Factors, singular_vectors
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -54,10 +55,16 @@ class _Stepper:
         self.groups = getattr(self.optimizer, "param_groups", [])
         self.rates = [group.get("lr") for group in self.groups]
 
+    def _sharing(self, name: str) -> tuple[str, list[dict[str, Any]]]:
+        """A shared number's key, and the groups that have it."""
+        key, number = shared_place(name)
+        return key, self.groups if number is None else self.groups[number : number + 1]
+
     def _held(self, key: Key) -> Any:
         index, name = key
         if index == SHARED:
-            return self.groups[-1].get(name) if self.groups else None
+            name, groups = self._sharing(name)
+            return groups[-1].get(name) if groups else None
         p, states = self.params[index], getattr(self.optimizer, "state", {})
         return states.get(p, {}).get(name) if name else p
 
@@ -72,8 +79,14 @@ class _Stepper:
             elif isinstance(held, Tensor):
                 held.copy_(value.reshape(held.shape))
             else:
-                for group in self.groups:
-                    group[key[1]] = bool(value) if type(held) is bool else float(value)
+                name, groups = self._sharing(key[1])
+                for group in groups:
+                    group[name] = bool(value) if type(held) is bool else float(value)
+
+    def _given(self, value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        return [x.to(p, copy=True) for x, p in zip(value, self.params, strict=True)]
 
     def run(self, call: Call) -> Outcome:
         case = self.recording.case
@@ -86,15 +99,21 @@ class _Stepper:
         watch: AbstractContextManager[list[Factors]] = (
             singular_vectors() if self.recording.has_svd else nullcontext([])
         )
+        inputs = {key: self._given(x) for key, x in call.inputs.items()}
         with self.mode, watch as factors:
-            getattr(self.optimizer, call.method or "step")()
+            getattr(self.optimizer, call.method or "step")(**inputs)
+        for key, given in inputs.items():
+            if isinstance(given, list) and not all(
+                map(torch.equal, given, self._given(call.inputs[key]))
+            ):
+                raise Failure(f"it overwrites the input {key!r} {call}")
         tensors = {
             key: torch.as_tensor(held).detach().to("cpu", torch.float64, copy=True)
             for key in call.after
             if isinstance(held := self._held(key), Tensor | float | int)
         }
         changed_gradient = any(
-            not torch.equal(p.grad.to_dense(), grad.to(p))
+            not p.grad.to_dense().allclose(grad.to(p), 0, 0, equal_nan=True)
             for p, grad in zip(self.params, call.grads, strict=False)
             if grad is not None and p.grad is not None
         )

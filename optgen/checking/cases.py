@@ -1,12 +1,15 @@
 """A case is one run: settings, parameters, and what is called at which step count."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from optgen.language.program import Passed
 
 Settings = dict[str, Any]
 Shape = tuple[int, ...]
@@ -38,6 +41,8 @@ class Data:
     """The share of each gradient's elements that are 0."""
     zero_steps: tuple[int, ...] = ()
     spike_steps: tuple[int, ...] = ()
+    nonfinite_steps: tuple[int, ...] = ()
+    """At these, the last gradient has a NaN or an infinity, in turn."""
     sparse: bool = False
 
 
@@ -140,7 +145,28 @@ class Case:
                     )
                 is_gap = self.gaps and (step, len(grads)) in ((2, 1), (1, 2))
                 grads.append(None if is_gap or data.sparse and not grad.ndim else grad)
+            if step in data.nonfinite_steps and grads[-1] is not None:
+                turn = data.nonfinite_steps.index(step) % 3
+                grads[-1].view(-1)[-1:] = (math.nan, math.inf, -math.inf)[turn]
             yield grads
+
+    def inputs(self, declared: Sequence[Passed], index: int) -> dict[str, Any]:
+        """Those of the step at `index`. They are positive, as a loss or a curvature
+        mostly is, but for an odd seed."""
+        random = torch.Generator().manual_seed(1000 * self.data.seed + index)
+
+        def value(noise: Tensor, scale: float) -> Tensor:
+            return scale * (0.5 + noise if self.data.seed % 2 else (0.7 * noise).exp())
+
+        scales = [scale * self.data.gradients for _, scale in self._scales()]
+        return {
+            each.key: (
+                float(value(torch.randn((), generator=random, dtype=torch.float64), 1))
+                if each.is_scalar
+                else list(map(value, self._normal(random), scales))
+            )
+            for each in declared
+        }
 
 
 def give_gradients(

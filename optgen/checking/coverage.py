@@ -12,6 +12,7 @@ from optgen.checking.reference_terms import Site, Term, Terms
 from optgen.errors import Position, SpecWarning
 from optgen.language.printing import expression_text, statement_text
 from optgen.language.program import (
+    SKIP,
     Block,
     Check,
     Choice,
@@ -150,7 +151,7 @@ class Goals:
                 self._choice(statement, root)
             elif isinstance(statement, Repeat):
                 self._block(statement.body)
-            elif not statement.implied or statement.target.endswith(".return"):
+            elif not statement.implied or statement.target.endswith((".return", SKIP)):
                 complaint = f"`{statement_text(statement)}` was never reached"
                 ran = Event(root.site, "statement", "ran")
                 self._add("ran", position, complaint, {ran})

@@ -7,6 +7,7 @@ import torch
 
 from optgen.checking.admission import accepted_shapes
 from optgen.checking.cases import SHAPES, Settings, Shape, described
+from optgen.checking.feeding import made_up_inputs
 from optgen.optim._runtime.core.terms import Unsteppable
 
 _CASES = {
@@ -67,7 +68,7 @@ def _first_nonfinite(
             if optimizer.rule.sparse == "only":
                 p.grad = (p.grad + 1).to_sparse() * slope
             yield optimizer, p
-            optimizer.step()
+            optimizer.step(**made_up_inputs(optimizer))
 
     for _, (optimizer, p) in zip(range(4), stepping(), strict=False):
         stored = (p, *optimizer.state.get(p, {}).values())

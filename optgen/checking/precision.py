@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optgen.checking.cases import Settings, described
+from optgen.checking.feeding import made_up_inputs
 from optgen.checking.report import dtype_name
 from optgen.optim._runtime.core.options import with_numbers
 from optgen.optim._runtime.core.states import ParamStates
@@ -142,7 +143,7 @@ class Trial:
         for step in grads[: self.steps]:
             for p, grad in zip(params, step, strict=True):
                 p.grad = grad.to_sparse(1) if self.cls.rule.sparse == "only" else grad
-            optimizer.step()
+            optimizer.step(**made_up_inputs(optimizer))
             extras = [optimizer.state[p][key].flatten() for p in params if key]
             flat = torch.cat(extras) if extras else None
             values = storage.decode(torch.stack(params).flatten(), flat, start.dtype)

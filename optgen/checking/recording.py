@@ -1,8 +1,9 @@
 """The reference interpreter's run of a case, kept so that any step can be taken again."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from optgen.checking.cases import Case, give_gradients
 from optgen.checking.coverage import Event, Watcher
-from optgen.checking.reference import Probe, Reference
+from optgen.checking.reference import NotGiven, Probe, Reference, shared_place
 from optgen.ir.algorithm import lower
 from optgen.ir.fragility import fragility
 from optgen.language.printing import REDUCTIONS
@@ -60,6 +61,7 @@ class Call:
     """What each parameter's equations did."""
     allocated: Snapshot = field(default_factory=dict)
     """The first values of the states that are new."""
+    inputs: dict[str, Any] = field(default_factory=dict)
 
     def start(self, key: Key) -> Tensor:
         value = self.before.get(key, self.allocated.get(key))
@@ -130,6 +132,7 @@ class Recording:
                 call.grads = [
                     x if x is None else self._rounded(x) for x in next(gradients)
                 ]
+                call.inputs = self._inputs(call)
             call.after = self._run(call, call.before, self.watcher)
             call.events = {
                 i: self.watcher.events.pop(p, set()) for i, p in enumerate(self.params)
@@ -141,6 +144,23 @@ class Recording:
             }
             self.calls.append(call)
             before = {key: self._carried(key, x) for key, x in call.after.items()}
+
+    def _inputs(self, call: Call) -> dict[str, Any]:
+        """At every third step, an input is left out if the equations can do without it."""
+        inputs = {
+            key: list(map(self._rounded, x)) if isinstance(x, list) else x
+            for key, x in self.case.inputs(
+                self.reference.program.inputs, call.index
+            ).items()
+        }
+        for turn, key in enumerate(list(inputs)):
+            if (call.index + turn) % 3 == 1:
+                fewer = {name: x for name, x in inputs.items() if name != key}
+                with contextlib.suppress(NotGiven):
+                    self._run(replace(call, inputs=fewer), call.before, Probe())
+                    inputs = fewer
+                self.reference.allocated.clear()
+        return inputs
 
     def _snapshot(self) -> Snapshot:
         found: dict[Key, Any] = {
@@ -183,7 +203,7 @@ class Recording:
             self.reference.call(call.method)
         else:
             give_gradients(self.params, grads, self.case.data.sparse)
-            self.reference.step()
+            self.reference.step(**call.inputs)
         return self._snapshot()
 
     def again(
@@ -233,7 +253,9 @@ class Recording:
                         Event(site, op, (seen, "lively")) for site, op, seen in events
                     )
             for key, x in call.after.items():
-                moved = Event((), "moved", key[1])
+                moved = Event(
+                    (), "moved", shared_place(key[1])[0] if key[0] == SHARED else key[1]
+                )
                 if moved not in found and not torch.equal(x, call.start(key)):
                     found.add(moved)
         return found

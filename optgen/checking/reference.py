@@ -13,13 +13,17 @@ import torch
 from torch import Tensor
 
 from optgen.checking import reference_math
+from optgen.checking.reference_draws import drawn
 from optgen.checking.reference_math import fitted, truth
-from optgen.checking.reference_scan import Scan
+from optgen.checking.reference_matrices import MATRIX
+from optgen.checking.reference_scan import InputScan, Scan
 from optgen.checking.reference_terms import SPARSE, Site, Term, Terms, term
 from optgen.language.declarations import Definition, State
 from optgen.language.printing import REDUCTIONS, statement_text
 from optgen.language.program import (
     REQUIRED,
+    SEED,
+    SKIP,
     Block,
     Check,
     Choice,
@@ -40,7 +44,16 @@ class _Total(Exception):
         self.order = (*reduction.site, math.inf)  # After those inside it.
 
 
+class _Skipped(Exception):
+    """Ends a parameter's step, with nothing stored."""
+
+
+class NotGiven(ValueError):
+    """The equations read an input that the step was not given."""
+
+
 Waiting = Generator[_Total, Tensor, Any]
+_OF_GROUP = " of group "
 
 
 class Misfit(ValueError):
@@ -69,6 +82,12 @@ class Probe:
         return value
 
 
+def shared_place(name: str) -> tuple[str, int | None]:
+    """The key of a number in `Reference.shared`, and its group, if it is one group's."""
+    key, _, number = name.partition(_OF_GROUP)
+    return key, int(number) if number else None
+
+
 def declared_settings(program: Program) -> dict[str, Any]:
     """The default of each hyperparameter, and of `maximize`."""
     return {h.name: h.default for h in program.hyperparameters} | {"maximize": False}
@@ -94,12 +113,15 @@ class Reference:
         defaults |= hyperparameters
         if missing := [name for name, value in defaults.items() if value is REQUIRED]:
             raise TypeError(f"{program.name} needs {missing}")
+        if program.draws and defaults[SEED] is None:
+            defaults[SEED] = torch.initial_seed()
         given = list(params)
         groups = given if isinstance(given[0], dict) else [{"params": given}]
         self.param_groups: list[dict[str, Any]] = [defaults | g for g in groups]
         self.state: dict[Tensor, dict[str, Any]] = {
             p: {} for group in self.param_groups for p in group["params"]
         }
+        self.positions = {p: index for index, p in enumerate(self.state)}
         self.nominal_dtype: torch.dtype | None = None
         self.widens: Callable[[Stored, dict[str, Any]], bool] = lambda *_: False
         self.allocated: dict[Tensor, dict[str, Tensor]] = {}
@@ -107,12 +129,21 @@ class Reference:
         self.terms = Terms.of(program)
         self._scans: dict[str, list[Stored]] = {}
         self.states = [s for s in program.stored if isinstance(s.declared, State)]
-        start = _Run(self, defaults, torch.zeros(()))
-        self.shared: dict[str, Any] = {
-            s.key: start.constant(term(s.init))
-            for s in program.stored
-            if s not in self.states
-        }
+        self.shared: dict[str, Any] = {}
+        for state in (s for s in program.stored if s not in self.states):
+            for group in self.param_groups:
+                key = self.shared_key(state, group)
+                start = _Run(
+                    self, defaults if key == state.key else group, torch.zeros(())
+                )
+                self.shared[key] = start.constant(term(state.init))
+
+    def shared_key(self, state: Stored, group: dict[str, Any]) -> str:
+        """Where `shared` keeps a number for this group."""
+        if getattr(state.declared, "over", None) != "group":
+            return state.key
+        number = [each is group for each in self.param_groups].index(True)
+        return f"{state.key}{_OF_GROUP}{number}"
 
     def stored_dtype(self, state: Stored, group: dict[str, Any]) -> torch.dtype:
         """The dtype in which an optimizer of `nominal_dtype` keeps `state`."""
@@ -135,10 +166,11 @@ class Reference:
         return next(iter(scan.failed), None)
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, **inputs: Any) -> None:
+        """An input is one number, or a list with a tensor for each parameter."""
         shared = dict(self.shared)
         running: list[Any] = [
-            (index, self._step(p, group, shared), None)
+            (index, self._step(p, group, shared, inputs), None)
             for index, group in enumerate(self.param_groups)
             for p in group["params"]
             if p.grad is not None
@@ -157,19 +189,30 @@ class Reference:
                 shares = [
                     other.share.flatten()
                     for group, _, other in here
-                    if scope == "optimizer" or group == index
+                    if scope != "group" or group == index
                 ]
                 answer = reference_math.reduce(op, torch.cat(shares), None, 1)
                 running.append((index, task, answer))
 
     def _step(
-        self, p: Tensor, group: dict[str, Any], shared: dict[str, Any]
+        self,
+        p: Tensor,
+        group: dict[str, Any],
+        shared: dict[str, Any],
+        inputs: dict[str, Any],
     ) -> Waiting:
         program, entry = self.program, self.state[p]
+        before = dict(entry)
         assert p.grad is not None
         run = _Run(self, group, p, shared)
         grad = p.grad.to_dense()
         run.values[program.grad] = -grad if group["maximize"] else grad
+        for each in (x for x in program.inputs if inputs.get(x.key) is not None):
+            value = inputs[each.key]
+            run.values[each.name] = (
+                value if each.is_scalar else value[self.positions[p]]
+            )
+        self._check_inputs(run, entry.get("step", 0) + 1)
         needed = self._called_for(run)
         for state in needed:
             if state.key not in entry:
@@ -179,8 +222,27 @@ class Reference:
         kept = self._kept(p, needed)
         run.load(kept)
         run.values[program.step] = run.step = entry["step"] = entry.get("step", 0) + 1
-        yield from run.block(program.body)
-        self._store(run, kept)
+        try:
+            yield from run.block(program.body)
+        except _Skipped:
+            self.state[p] = before
+            self.allocated.pop(p, None)
+        else:
+            self._store(run, kept)
+
+    def _check_inputs(self, run: "_Run", step: int) -> None:
+        """An input is needed wherever only tensors could keep it from being read."""
+        program = self.program
+        if lacking := {x.name for x in program.inputs} - run.values.keys():
+            known = run.hyperparameters | {program.step: step}
+            known |= {f"given({x.name})": x.name not in lacking for x in program.inputs}
+            known |= {
+                x.name: run.values[x.name]
+                for x in program.inputs
+                if x.is_scalar and x.name not in lacking
+            }
+            if read := lacking & InputScan(program, run.constant, known).touched:
+                raise NotGiven(f"the equations read `{min(read)}`, which was not given")
 
     def _called_for(self, run: "_Run") -> list[Stored]:
         known = dict(run.hyperparameters)
@@ -199,7 +261,7 @@ class Reference:
             tensor.copy_(fitted(run.values[name], tensor.shape))
         for state in self.program.stored:
             if not isinstance(state.declared, State):
-                self.shared[state.key] = run.values[state.name]
+                self.shared[self.shared_key(state, run.group)] = run.values[state.name]
 
     @torch.no_grad()
     def call(self, name: str) -> None:
@@ -228,15 +290,18 @@ class _Run:
         p: Tensor,
         shared: dict[str, Any] | None = None,
     ) -> None:
-        self.owner, self.p, self.probe = owner, p, owner.probe
+        self.owner, self.p, self.probe, self.group = owner, p, owner.probe, group
         program = owner.program
         self.hyperparameters = {h.name: group[h.name] for h in program.hyperparameters}
         self.values = self.hyperparameters | {program.param: p}
         self.values[SPARSE] = p.grad is not None and p.grad.is_sparse
         for state in program.stored if shared else ():
             if not isinstance(state.declared, State):
-                self.values[state.name] = shared and shared[state.key]
+                self.values[state.name] = (
+                    shared and shared[owner.shared_key(state, group)]
+                )
         self.stored: dict[str, torch.Size] = {}
+        self.old: dict[str, Any] = {}
         self.new: set[str] = set()
         self.statement: Any = None
         self.step = 0
@@ -245,6 +310,7 @@ class _Run:
     def load(self, kept: dict[str, Tensor]) -> None:
         self.values |= {name: tensor.clone() for name, tensor in kept.items()}
         self.stored = {name: tensor.shape for name, tensor in kept.items()}
+        self.old = dict(self.values)
 
     def constant(self, expr: Term, values: dict[str, Any] | None = None) -> Any:
         """An expression that has no reduction over parameters, unseen by the probe."""
@@ -282,6 +348,8 @@ class _Run:
             if isinstance(statement, Check):
                 continue
             self.probe.statement(self.p, expr.site)
+            if isinstance(statement, Equation) and statement.target == SKIP:
+                raise _Skipped
             value = yield from self._with_totals(expr)
             if isinstance(statement, Equation):
                 self._assign(statement.target, value)
@@ -334,6 +402,10 @@ class _Run:
         op, args, value, site, _, _ = expr
         if op == "symbol":
             return self.values[value]
+        if op == "given":
+            return self.values.get(f"given({value})", value in self.values)
+        if op == "old":
+            return self.old[args[0].value]
         if op == "constant":
             return value
         if op == "is_sparse":
@@ -353,10 +425,16 @@ class _Run:
             if isinstance(test, bool):
                 return self.value(args[1 if test else 2])
             return self._apply(op, [test, *map(self.value, args[1:])])
+        if op in ("logical_and", "logical_or") and self._lacks_an_input(args[1]):
+            left = truth(self.value(args[0]))
+            if left is (op == "logical_or"):
+                return left
         operands = self.probe.operands(self.p, site, op, list(map(self.value, args)))
+        if op in ("rand", "randn"):
+            return self.probe.result(op, self._drawn(op, *operands))
         if op not in REDUCTIONS:
             return self.probe.result(op, self._apply(op, operands))
-        dim, scope = value
+        dim, scope = (int(operands[1]), None) if operands[1:] else value
         if scope is None:
             result = reference_math.reduce(op, operands[0], dim, self.p.ndim)
             return self.probe.result(op, result)
@@ -364,10 +442,20 @@ class _Run:
             raise _Total(expr, reference_math.number(operands[0]))
         return self.probe.result(op, self.totals[site])
 
+    def _lacks_an_input(self, expr: Term) -> bool:
+        inputs = self.owner.program.inputs
+        return any(x.name in expr.needs and x.name not in self.values for x in inputs)
+
+    def _drawn(self, op: str, sizes: Any, key: Any, call: float) -> Tensor:
+        seed, position = self.hyperparameters[SEED], self.owner.positions[self.p]
+        return drawn(
+            op, sizes, seed, position, int(call), self.step if key is None else key
+        )
+
     def _apply(self, op: str, operands: list[Any]) -> Any:
-        if op in reference_math.MATRIX and op != "eye":
+        if op in MATRIX and op not in ("eye", "concat"):
             # An arm may give a number in place of a tensor like the parameter.
-            for index in range(2 if op in ("matmul", "take") else 1):
+            for index in range(2 if op in ("matmul", "take", "solve") else 1):
                 operands[index] = reference_math.number(operands[index])
                 if not operands[index].ndim and op != "cast":
                     operands[index] = operands[index].expand(self.p.shape)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optgen.checking.reference_matrices import MATRIX
+
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 FACTS: dict[str, Callable[[Tensor, torch.dtype], Any]] = {
     "shape": lambda p, _: Sizes(p.shape),
@@ -45,6 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sin": torch.sin,
     "sqrt": torch.sqrt,
     "tanh": torch.tanh,
+    "isfinite": torch.isfinite,
 }
 _LOGIC: dict[str, Callable[..., Any]] = {
     "logical_and": operator.and_,
@@ -107,47 +110,6 @@ def reduce(op: str, value: Any, dim: Any, ndim: int) -> Tensor:
     return x
 
 
-def _matrix(x: Tensor) -> Tensor:
-    return x.reshape(1, -1) if x.ndim < 2 else x
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    product = _matrix(a).double() @ _matrix(b).double()
-    return product.to(torch.promote_types(a.dtype, b.dtype))
-
-
-def _factors(name: str, x: Tensor) -> tuple[Tensor, ...]:
-    """Each matrix that is not finite gives factors of NaN."""
-    wide = _matrix(x).double()
-    poison = (0 * wide).sum((-2, -1), keepdim=True)
-    wide = wide.nan_to_num(0, 0, 0)
-    if name == "svd":
-        u, s, vh = torch.linalg.svd(wide, full_matrices=False)
-        factors = [u, s.unsqueeze(-2), vh.mT]
-    elif name == "eigh":
-        values, vectors = torch.linalg.eigh(wide)
-        flipped = vectors.amax(-2, keepdim=True) < -vectors.amin(-2, keepdim=True)
-        factors = [values.unsqueeze(-2), torch.where(flipped, -vectors, vectors)]
-    else:
-        factors = list(torch.linalg.qr(wide))
-    return tuple((factor + poison).to(x.dtype) for factor in factors)
-
-
-MATRIX: dict[str, Callable[..., Any]] = {
-    "matmul": _matmul,
-    "transpose": lambda x: _matrix(x).mT,
-    "reshape": lambda x, sizes: x.reshape([int(size) for size in sizes]),
-    "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
-    "eye": lambda size: torch.eye(int(size), dtype=torch.float64),
-    "leading": lambda x, count: torch.atleast_1d(x)[..., : int(count)],
-    "argsort": lambda x: x.argsort(dim=-1, stable=True).double(),
-    "take": lambda x, order: _matrix(x).take_along_dim(_matrix(order).long(), dim=-1),
-    "eigh": lambda x: _factors("eigh", x),
-    "qr": lambda x: _factors("qr", x),
-    "svd": lambda x: _factors("svd", x),
-}
-
-
 class Sizes(tuple[int, ...]):
     """A parameter's shape, in which a dimension that is lacking counts as 1."""
 
@@ -176,6 +138,13 @@ def apply(op: str, args: list[Any]) -> Any:
         return torch.where(truth(args[0]), number(args[1]), number(args[2]))
     if op == "tuple":
         return tuple(args)
+    if op == "reduced_shape":
+        sizes, dim = list(args[0]), int(args[1])
+        if -len(sizes) <= dim < len(sizes):
+            sizes[dim] = 1
+        return tuple(sizes) or (1,)
+    if op == "len":
+        return len(args[0] or ())
     if op == "item":
         return _item(args[0], int(args[1]))
     return MATRIX[op](*(number(a) if isinstance(a, Tensor) else a for a in args))

@@ -34,6 +34,7 @@ class Scan:
         self.failed: list[Check] = []
         self.terms, self.evaluate = Terms.of(program), evaluate
         self.stored = {state.name for state in program.stored} | {program.param}
+        self.stored |= {x.name for x in program.inputs if x.name not in known}
         self.touched: set[str] = set()
         self._block(program.body, known)
 
@@ -93,3 +94,30 @@ class Scan:
             self._block(statement.body, steady)
         for name in unsure:
             names.pop(name, None)
+
+
+class InputScan(Scan):
+    """Its tests and asserts touch what they read too, from left to right. A test with
+    a tensor in it may go either way, unless it begins by asking for an input."""
+
+    def __init__(
+        self, program: Program, evaluate: Callable[[Term, Names], Any], known: Names
+    ) -> None:
+        super().__init__(program, evaluate, known, asserts=True)
+
+    def _answer(self, test: Term, names: Names) -> bool | None:
+        if test.op in ("logical_and", "logical_or"):
+            left, decisive = self._answer(test.args[0], names), test.op == "logical_or"
+            if left is not decisive:
+                self._answer(test.args[1], names)
+            elif any(each.op == "given" for each in test.args[0].walk()):
+                return left
+        else:
+            self._visit(test, names)
+        return bool(self.evaluate(test, names)) if test.needs <= names.keys() else None
+
+    def _visit(self, term: Term, names: Names) -> None:
+        if term.op in ("logical_and", "logical_or"):
+            self._answer(term, names)
+        else:
+            super()._visit(term, names)

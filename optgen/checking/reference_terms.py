@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from sympy import Expr
 
-from optgen.checking.reference_math import FACTS, MATRIX
-from optgen.language.expressions import python_value, split
+from optgen.checking.reference_math import FACTS
+from optgen.checking.reference_matrices import MATRIX
+from optgen.language.expressions import call, python_value, split
 from optgen.language.printing import REDUCTIONS
 from optgen.language.program import (
     Choice,
@@ -27,8 +28,8 @@ class Term(NamedTuple):
     op: str
     args: tuple["Term", ...]
     value: Any
-    """A symbol's name, a constant, the state of `first`, the term of `numel`, or a
-    reduction's `dim` and `over`."""
+    """A symbol's name, a constant, the name in `first` or `given`, the term of `numel`, or a
+    reduction's `dim` and `over`. A `dim` that is computed is its second operand."""
     site: Site
     needs: frozenset[str | None]
     """The names that must be known to know it before the step; None is never known."""
@@ -50,11 +51,17 @@ def term(expr: Expr, site: Site = ()) -> Term:
         op, operands = "constant", ()
     elif op == "numel":
         value, operands = term(operands[0], (*site, 0)), ()
-    elif op in ("first", "is_sparse", *FACTS):
+    elif op in ("first", "given", "is_sparse", *FACTS):
         value, operands = getattr(operands[0], "name", None), ()
+    elif op in REDUCTIONS and operands[1].free_symbols:
+        value, operands = (None, None), operands[:2]
+    elif op == "reduced_shape":
+        operands = (call("shape", operands[0]), operands[1])
     elif op in REDUCTIONS:
         value, operands = tuple(map(python_value, operands[1:])), operands[:1]
-    if op in ("first", *REDUCTIONS, *MATRIX):
+    if op == "given":
+        needs.add(f"given({value})")
+    elif op in ("first", "old", "skip", "rand", "randn", *REDUCTIONS, *MATRIX):
         needs.add(None)
     elif op == "is_sparse":
         needs.add(SPARSE)

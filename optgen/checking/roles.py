@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 
-from optgen.checking.reference_math import COMPARISONS, MATRIX
+from optgen.checking.reference_math import COMPARISONS
+from optgen.checking.reference_matrices import MATRIX
 from optgen.checking.reference_terms import Term, Terms, term
 from optgen.language.printing import REDUCTIONS
 from optgen.language.program import Check, Choice, Equation, Program, Repeat, statements
 
 TIME, SIZE, DATA = "<step count>", "<shape>", "<tensors>"
-_SIZED = ("reshape", "eye", "leading")
+_SIZED = ("reshape", "eye", "leading", "split", "blocks", "unblocks", "triu")
 
 
 class Roles:
@@ -32,6 +33,7 @@ class Roles:
         self._sources |= {name: {name} for name in self.hyperparameters}
         self._sources[program.step] = {TIME}
         self._tensors = {program.param, program.grad, *(s.name for s in program.stored)}
+        self._tensors |= {each.name for each in program.inputs}
         self.counts: set[str] = set()
         self.limits: dict[str, str] = {}
         self.tested: set[str] = set()
@@ -64,6 +66,8 @@ class Roles:
         for each in expr.walk():
             if each.op in ("shape", "ndim", "numel"):
                 found.add(SIZE)
+            elif each.op in ("rand", "randn"):
+                found.add(DATA)
             elif each.op == "symbol":
                 own = self._sources[each.value]
                 found |= {DATA} if each.value in self._tensors or DATA in own else own
@@ -88,6 +92,10 @@ class Roles:
             for arg in args:
                 if DATA not in self.sources(arg):
                     self.counts |= self._hypers(arg)
+        elif op in (*REDUCTIONS, "reduced_shape") and args[1:]:
+            self.counts |= self._hypers(args[1])
+        elif op in ("rand", "randn"):
+            self.counts |= self._hypers(args[0])
         elif op == "item" and args[1].op != "constant":
             self.counts |= self._hypers(args[1])
         elif op == "item":

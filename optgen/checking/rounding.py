@@ -11,10 +11,12 @@ from optgen.checking.reference_terms import Site
 
 _EXACT = (
     "neg", "Abs", "Max", "Min", "sign", "floor", "ceiling", "floor_divide", "amax", "amin",
-    "transpose", "reshape", "leading", "argsort", "take", "eye", "tuple", "item",
+    "transpose", "reshape", "leading", "argsort", "take", "eye", "tuple", "item", "put",
+    "split", "concat", "permute", "blocks", "unblocks", "unfold", "fold", "triu", "diag", "rand",
 )  # fmt: skip
-_SUMS = ("sum", "mean", "matmul")
+_SUMS = ("sum", "mean", "matmul", "trace")
 _SOLVERS = ("eigh", "qr", "svd")
+_BACKWARD_STABLE = ("cholesky", "solve", *_SOLVERS)
 _NOT_CORRECTLY_ROUNDED = (
     "pow",
     "exp",
@@ -28,6 +30,7 @@ _NOT_CORRECTLY_ROUNDED = (
 )
 _ULPS = 2
 """The largest disturbance, in units of eps. One rounding makes at most half a unit."""
+_RADIUS = 4
 _SOLVER_ULPS = 4
 """Times that, for LAPACK, which takes eigenvalues for equal where they are 8 eps apart."""
 
@@ -63,8 +66,8 @@ class Rounding(Probe):
         return (x + largest * self._noise(x.shape, self._precision(x))).to(x.dtype)
 
     def operands(self, p: Tensor, site: Site, op: str, values: list[Any]) -> list[Any]:
-        if op in _SOLVERS and _is_float(values[0]):
-            return [self._whole_matrix(values[0])]
+        if op in _BACKWARD_STABLE and _is_float(values[0]):
+            return [self._whole_matrix(values[0]), *values[1:]]
         if op in _SUMS:  # Where terms cancel, their rounding is what is left.
             return [
                 self._each_element(x) if _is_float(x) and x.dtype.itemsize > 2 else x
@@ -75,6 +78,8 @@ class Rounding(Probe):
     def result(self, op: str, value: Any) -> Any:
         if op in _SOLVERS:
             return tuple(map(self._whole_matrix, value))
+        if op == "randn":  # Near a root of its cosine, the error is that of the angle.
+            return value + _RADIUS * self._noise(value.shape, self.dtype)
         if _is_float(value) and op not in _EXACT:
             return self._each_element(value)
         if op in _NOT_CORRECTLY_ROUNDED and math.isfinite(value) and value % 1:

@@ -21,7 +21,6 @@ from optgen.checking.reference_terms import Site, Term
 from optgen.checking.roles import DATA, SIZE, TIME
 from optgen.checking.settings import Space
 from optgen.errors import SpecError, SpecWarning
-from optgen.language.declarations import Shared
 from optgen.language.printing import expression_text
 from optgen.language.program import Program
 
@@ -190,8 +189,12 @@ class Search:
         request, loud = self.request, self._base.settings
         if "maximize" in self.space.free:
             self._try(self._base.but(settings=loud | {"maximize": True}), keep=True)
-        stored = self.program.stored
-        if not any(isinstance(s.declared, Shared) and not s.is_mode for s in stored):
+        if any(term.op == "isfinite" for term in self.roles.terms):
+            for steps in ((1, 3, 4), (2,)):
+                data = dataclasses.replace(self._base.data, nonfinite_steps=steps)
+                self._try(self._base.but(data=data), keep=True)
+        shared = (s for s in self.program.stored if not s.is_mode)
+        if not any(getattr(s.declared, "over", None) == "optimizer" for s in shared):
             second = self.space.for_second_group()
             self._try(self._base.but(second=second), keep=True)
         for settings in self.space.combinations(loud, request.samples, request.seed):

@@ -10,11 +10,13 @@ from optgen.checking.cases import Settings
 from optgen.checking.reference import declared_settings
 from optgen.checking.reference_math import is_number
 from optgen.checking.roles import SIZE, Roles
-from optgen.language.program import REQUIRED, Program
+from optgen.language.program import REQUIRED, SEED, Program
 
 _SMALL = (0.07, 0.13, 0.05, 0.11, 0.17, 0.09, 0.19, 0.06)
 _NEAR_ONE = (0.71, 0.83, 0.62, 0.77, 0.88, 0.66)
 _COUNTS = (3, 4, 2, 5)
+_SEED = 2**40 + 7
+"""Wider than 32 bits, as torch's own seeds are."""
 
 
 class Change(NamedTuple):
@@ -55,6 +57,7 @@ class Space:
     ) -> None:
         self.allowed, self.roles = allowed, Roles(program)
         self.declared = declared_settings(program)
+        pinned = {SEED: _SEED} | pinned if program.draws else pinned
         self.free = [name for name in self.declared if name not in pinned]
         self.defaults = self._with_required(self.declared | pinned)
 

@@ -48,6 +48,7 @@ def _evaluator(algorithm: Algorithm) -> Evaluate:
         for h in program.hyperparameters
     }
     group |= {state.key: True for state in program.stored if state.is_mode}
+    group |= {f"<{each.key}>": 0.5 for each in program.inputs}
     facts = Facts(float(STEP), torch.Size(SHAPE))
     names = vars(scalars) | {"group": group, "at": facts}
     writer = HostWriter(algorithm, Names())
@@ -79,7 +80,11 @@ def _operations(
         hoisted_choice = node.op == "where" and node.args[0].kind is Kind.HOST
         if node.op == "reduce" or node.op in MATRIX_OPERATIONS:
             others[node.attr[0] if node.op == "reduce" else node.op] += times
-        elif node.op in OPERATIONS and node.kind is Kind.PARAM and not hoisted_choice:
+        elif (
+            node.op in (*OPERATIONS, "draw")
+            and node.kind is Kind.PARAM
+            and not hoisted_choice
+        ):
             elementwise[node.op] += times
 
     for node, guard in plan.need.items():

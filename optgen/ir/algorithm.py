@@ -9,7 +9,7 @@ from optgen.ir import build
 from optgen.ir.dataflow import Flow
 from optgen.ir.guards import Guards, atoms, condition
 from optgen.ir.lower import Lowering
-from optgen.ir.lower_expressions import Requirement
+from optgen.ir.lower_expressions import Requirement, is_given
 from optgen.ir.nodes import (
     FALSE,
     ONE,
@@ -26,13 +26,16 @@ from optgen.ir.nodes import (
 from optgen.ir.simplify import simplify
 from optgen.ir.sparsity import untouched_rows_stay
 from optgen.ir.statements import Body, Branch, Let
+from optgen.ir.verifier import verify
 from optgen.language.declarations import Shared, State
-from optgen.language.program import Method, Program, Stored, assigned
+from optgen.language.program import Method, Passed, Program, Stored, assigned
 from optgen.language.slips import slips
 from optgen.operations import DECOMPOSITIONS, MATRIX_OPERATIONS
 
 SHAPE_FACTS = frozenset(["shape", "ndim", "numel"])
-STEP_FACTS = frozenset(["step", "first", "is_sparse", "mode", "grad_factor"])
+STEP_FACTS = frozenset(
+    ["step", "first", "is_sparse", "mode", "grad_factor", "given", "input"]
+)
 
 
 def leaves(node: Node) -> frozenset[str]:
@@ -59,6 +62,10 @@ class Slot:
     def shared(self) -> bool:
         return isinstance(self.stored.declared, Shared)
 
+    @property
+    def per_group(self) -> bool:
+        return getattr(self.stored.declared, "over", None) == "group"
+
 
 @dataclass(frozen=True)
 class LoweredMethod:
@@ -82,7 +89,8 @@ class Algorithm:
     """The graph before any pass, with every named value."""
     requirements: tuple[Requirement, ...]
     totals: tuple[tuple[str, str], ...]
-    """The operation and the scope of each reduction over parameters."""
+    """The operation and the scope of each reduction over parameters. A `skip()` is one
+    of them, as it too has its place in the order in which parameters wait."""
     methods: tuple[LoweredMethod, ...]
     host_names: dict[Node, str]
     lowering_warnings: tuple[SpecWarning, ...]
@@ -98,6 +106,21 @@ class Algorithm:
     @property
     def tensor_slots(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.variable.kind is Kind.PARAM]
+
+    @property
+    def tensor_inputs(self) -> dict[Node, Passed]:
+        passed = (each for each in self.program.inputs if not each.is_scalar)
+        return {_input(each): each for each in passed}
+
+    @property
+    def operands(self) -> dict[Node, Node]:
+        """The variables that have a value for each element, and when each exists."""
+        return {
+            self.param: TRUE,
+            self.grad: TRUE,
+            **{slot.variable: slot.exists for slot in self.tensor_slots},
+            **{x: self.guards.of(is_given(p)) for x, p in self.tensor_inputs.items()},
+        }
 
     @property
     def small_slots(self) -> list[Slot]:
@@ -136,8 +159,9 @@ class Algorithm:
 
     @property
     def has_matrices(self) -> bool:
-        own_shapes = any(slot.sizes is not None for slot in self.slots)
-        return own_shapes or not self.ops.isdisjoint(MATRIX_OPERATIONS)
+        own_shapes = any(slot.sizes and slot.sizes.op == "tuple" for slot in self.slots)
+        operations = [*MATRIX_OPERATIONS, "draw_matrix"]
+        return own_shapes or not self.ops.isdisjoint(operations)
 
     @property
     def reach(self) -> str:
@@ -151,7 +175,57 @@ class Algorithm:
     @property
     def needs_stack(self) -> bool:
         """Whether a step has values other than elements and hoisted scalars."""
-        return bool(self.small_slots or self.totals) or self.reach != "element"
+        own = self.small_slots or self.totals or "stream" in self.ops
+        return bool(own) or self.reach != "element"
+
+    @property
+    def goes_by_index(self) -> bool:
+        """Whether it reads values that are tied to their places in the whole parameter."""
+        return "draw" in self.ops or bool(self.tensor_inputs)
+
+    @property
+    def skips(self) -> list[Node]:
+        return list(filter(self.is_skip, self.flow.totals))
+
+    def is_skip(self, node: Node) -> bool:
+        return node.op == "total" and self.totals[node.attr][0] == "skip"
+
+    def differs_within_a_batch(self, value: Node) -> bool:
+        shared = {slot.variable for slot in self.slots if slot.shared}
+        sources = postorder(value.args, lambda n: () if n.op == "total" else n.args)
+        return any(
+            n.op in ("var", "step", "stream") and n not in shared for n in sources
+        )
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The hyperparameters that may have any length."""
+        tested = everything(each.test for each in self.requirements)
+        readers = (n for n in [*self.nodes, *tested] if n.op in ("length", "entry"))
+        wholes = postorder(
+            (n.args[0] for n in readers),
+            lambda n: n.args[1:] if n.op == "where" else (),
+        )
+        return tuple(node.attr[0] for node in wholes if node.op == "hyper")
+
+    @property
+    def least_rank(self) -> int:
+        """The fewest dimensions to which a stack must pad each parameter's values."""
+        sized = [n.args[-1] for n in self.nodes if _rank_rule(n) == "sizes"]
+        sized += [n.args[-1] for n in self.nodes if n.op == "draw_matrix"]
+        sized += [slot.sizes for slot in self.slots if slot.sizes]
+        return max([2, *(len(sizes.args) for sizes in sized)])
+
+    @property
+    def spare_rank(self) -> int:
+        """The dimensions that operations may add to those."""
+        added: dict[Node, int] = {}
+        for node in self.nodes:
+            inner = node.attr.results if node.op == "loop" else ()
+            most = max((added[x] for x in (*node.args, *inner)), default=0)
+            rule = _rank_rule(node)
+            added[node] = 0 if rule in ("two", "sizes") else most + (rule == "one more")
+        return max(added.values())
 
     @property
     def decomposes(self) -> bool:
@@ -161,9 +235,26 @@ class Algorithm:
     def _deciding(self) -> frozenset[Node]:
         return frozenset(atom for slot in self.slots for atom in atoms(slot.exists))
 
+    @functools.cached_property
+    def _sparing_powers(self) -> frozenset[Node]:
+        """Tests such as `k == 1` in `x if k == 1 else x**k`. A select computes both arms,
+        and a general power takes many times as long as the rest of a step."""
+        choices = (n for n in self.nodes if n.op == "where" and n.kind is Kind.PARAM)
+        tests = (
+            choice.args[0]
+            for choice in choices
+            if any(x.op == "pow" and x.args[1].op != "const" for x in choice.args[1:])
+        )
+        sparing = (x for x in tests if x.op in ("eq", "ne") and leaves(x) == {"hyper"})
+        return frozenset(atom for x in sparing for atom in atoms(self.guards.of(x)))
+
     def is_switch(self, atom: Node) -> bool:
         """Whether kernels are specialised on `atom`. No schedule or step changes one."""
-        if atom in self._deciding or atom.op in ("equals", "mode"):
+        if atom in self._deciding | self._sparing_powers or atom.op in (
+            "equals",
+            "mode",
+            "given",
+        ):
             return True
         if atom.op == "truth":
             return is_flag(atom.args[0])
@@ -201,9 +292,13 @@ class Algorithm:
     def rows_suffice(self) -> Node:
         """The guard under which a sparse gradient's own rows are all there is to step."""
         sparse = self.program.conventions.sparse
-        if sparse == "also" and not self.totals:
+        if sparse == "also" and not (self.totals or self.goes_by_index):
             return untouched_rows_stay(self.results, self.grad, self.guards)
         return TRUE if sparse == "only" else FALSE
+
+
+def _rank_rule(node: Node) -> str | None:
+    return MATRIX_OPERATIONS[node.op].rank if node.op in MATRIX_OPERATIONS else None
 
 
 def lower(program: Program) -> Algorithm:
@@ -213,6 +308,12 @@ def lower(program: Program) -> Algorithm:
             return _lower(program)
         except SpecError as error:
             raise error.at(program.position) from None
+
+
+def _input(passed: Passed) -> Node:
+    if passed.is_scalar:
+        return make("input", attr=passed.key)
+    return make("var", attr=(passed.name, 0), kind=Kind.PARAM)
 
 
 def _inputs(program: Program) -> dict[str, Node]:
@@ -236,7 +337,7 @@ def _inputs(program: Program) -> dict[str, Node]:
         inputs[state.name] = (
             make("mode", attr=state.key, type=Type.BOOL) if state.is_mode else variable
         )
-    return inputs
+    return inputs | {each.name: _input(each) for each in program.inputs}
 
 
 def _lower(program: Program) -> Algorithm:
@@ -250,7 +351,7 @@ def _lower(program: Program) -> Algorithm:
         ("maximize, and a GradScaler's scale",),
     )
     lowering.body.append(Branch(build.elementwise("ne", factor, ONE), (scale,), ()))
-    lowering.run(program.body)
+    lowering.run_whole(program.body)
     slots = tuple(_slot(state, lowering) for state in program.stored)
     outputs = frozenset([param, *(slot.variable for slot in slots)])
     body = simplify(tuple(lowering.body), outputs)
@@ -270,12 +371,14 @@ def _lower(program: Program) -> Algorithm:
         tuple(lowering.warnings),
     )
     _validate(algorithm, lowering)
+    verify(algorithm.nodes)
     return algorithm
 
 
 def _slot(state: Stored, step: Lowering) -> Slot:
     variable = step.inputs[state.name]
     start = Lowering(step.program, step.inputs, step.guards)
+    start.default_key = ZERO
     try:
         flow = Flow()
         init = start.value(state.init)
@@ -285,7 +388,9 @@ def _slot(state: Stored, step: Lowering) -> Slot:
     except SpecError as error:
         raise error.at(state.position) from None
     if sizes is not None and (
-        sizes.op != "tuple" or sizes.kind > Kind.HOST or not sizes.args
+        sizes.op not in ("tuple", "reduced_shape")
+        or sizes.kind > Kind.HOST
+        or not sizes.args
     ):
         raise SpecError("`shape` must give a tuple of sizes", state.position)
     if any(node.op in ("reduce", "total") for node in postorder([init])):
@@ -306,7 +411,7 @@ def _slot(state: Stored, step: Lowering) -> Slot:
 
 def _method(method: Method, step: Lowering) -> LoweredMethod:
     lowering = Lowering(step.program, step.inputs, step.guards)
-    lowering.run(method.body)
+    lowering.run_whole(method.body)
     flow = Flow().run(tuple(lowering.body))
     results, modes = {}, {}
     for name in assigned(method.body):
@@ -321,10 +426,10 @@ def _method(method: Method, step: Lowering) -> LoweredMethod:
             message = f"a method may set a mode to a constant, and tensors shaped like the parameter; not `{name}` like this"
             raise SpecError(message, lowering.position)
     crossing = any(
-        n.op in ("reduce", "total") or n.kind is Kind.SHAPED
+        n.op in ("reduce", "total", "stream") or n.kind is Kind.SHAPED
         for n in postorder(results.values())
     )
-    if crossing or lowering.requirements:
+    if crossing or lowering.requirements or lowering.totals:
         raise SpecError("a method holds elementwise equations only", lowering.position)
     return LoweredMethod(method, results, modes)
 
@@ -332,7 +437,7 @@ def _method(method: Method, step: Lowering) -> LoweredMethod:
 def _validate(algorithm: Algorithm, lowering: Lowering) -> None:
     program = algorithm.program
     for requirement in algorithm.requirements:
-        if leaves(requirement.test) & {"step", "first"}:
+        if requirement.written and leaves(requirement.test) & {"step", "first"}:
             raise SpecError(
                 "an assert cannot depend on the step count", requirement.position
             )
@@ -348,27 +453,36 @@ def _validate(algorithm: Algorithm, lowering: Lowering) -> None:
             f"{program.name} sees only the rows that a gradient touches, so it can "
             "have no reduction along a dimension and no matrix operation"
         )
+    if program.conventions.sparse == "only" and algorithm.goes_by_index:
+        raise SpecError(
+            f"{program.name} sees only the rows that a gradient touches, so it can have "
+            "no random numbers and no input in the parameter's shape"
+        )
     for slot in algorithm.slots:
         name, position = slot.stored.name, slot.stored.position
         if slot.stored.is_mode and lowering.env[name] is not slot.variable:
             raise SpecError(f"only a method may set the mode `{name}`", position)
         if slot.shared and not slot.stored.is_mode:
-            shared = {s.variable for s in algorithm.slots if s.shared}
-            sources = postorder(
-                [algorithm.results[slot.variable]],
-                lambda n: () if n.op == "total" else n.args,
+            _validate_shared(algorithm, slot)
+
+
+def _validate_shared(algorithm: Algorithm, slot: Slot) -> None:
+    """It must come out the same from each of the parameters that share it."""
+    steady = {
+        other.variable
+        for other in algorithm.slots
+        if other.shared and (slot.per_group or not other.per_group)
+    }
+    sources = postorder(
+        [algorithm.results[slot.variable]], lambda n: () if n.op == "total" else n.args
+    )
+    own = SHAPE_FACTS | {"step", "first", "var", "machine_eps", "stream"}
+    for node in sources:
+        of_group = node.op == "total" and algorithm.totals[node.attr][1] == "group"
+        if of_group and not slot.per_group or node.op in own and node not in steady:
+            scope = "`over`" if slot.per_group else '`over="optimizer"`'
+            message = (
+                f"`{slot.stored.name}` is shared, so it may depend only on hyperparameters, "
+                f"shared numbers and reductions with {scope}"
             )
-            for node in sources:
-                per_group = (
-                    node.op == "total" and algorithm.totals[node.attr][1] == "group"
-                )
-                own = (
-                    node.op in SHAPE_FACTS | {"step", "first", "var", "machine_eps"}
-                    and node not in shared
-                )
-                if per_group or own:
-                    message = (
-                        f"`{name}` is shared, so it may depend only on hyperparameters, shared "
-                        'numbers and reductions with `over="optimizer"`'
-                    )
-                    raise SpecError(message, position)
+            raise SpecError(message, slot.stored.position)

@@ -7,6 +7,10 @@ from optgen.errors import SpecError
 from optgen.ir.nodes import FALSE, ONE, TRUE, ZERO, Kind, Node, Type, const, make
 from optgen.operations import COMPARISONS, LOGIC
 
+SIZES = ("tuple", "shape", "reduced_shape")
+Dim = int | str | Node | None
+COMPUTED = "computed"
+"""The dimension in a reduction's attribute, where its second operand gives that."""
 _FOLDED = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)
 }
@@ -18,6 +22,8 @@ def number(node: Node) -> Node:
         return node
     if node.type is Type.BOOL:
         return where(node, ONE, ZERO)
+    if node.op == "entry":
+        return make("entry", *node.args)
     if node.op == "where" and node.kind is Kind.HOST:
         unset = const(None)
         arms = (const(math.nan) if a is unset else number(a) for a in node.args[1:])
@@ -25,7 +31,7 @@ def number(node: Node) -> Node:
     default = (
         node.attr[1] if node.op == "hyper" else node.attr if node.op == "const" else 0
     )
-    if node.kind > Kind.HOST or node.op in ("tuple", "shape") or default == "tuple":
+    if node.kind > Kind.HOST or node.op in SIZES or default == "tuple":
         raise SpecError("a tuple stands where a number should; unpack it: `a, b = ...`")
     if node.op == "const" or default == "str":
         raise SpecError("a string or None stands where a number should")
@@ -133,6 +139,8 @@ def _is_given(node: Node) -> bool:
 
 def is_constant(value: Node, constant: Node) -> Node:
     """Whether `value` is this very string, bool or None."""
+    if value.op == "entry":
+        raise SpecError("a table that a loop reads holds only numbers")
     if value.type is constant.type is Type.BOOL:
         return value if constant.attr else negated(value)
     if value.op == "const" or value.type is not Type.RAW or value.op == "tuple":
@@ -161,6 +169,9 @@ def _logic(op: str, args: tuple[Node, ...]) -> Node:
 def item(whole: Node, index: Node, count: int | None) -> Node:
     """`whole[index]`; `count` is the number of names where it is being unpacked."""
     index = number(index)
+    if whole.op == "entry" and whole.type is Type.RAW:
+        _check_row(whole, index, count)
+        return make("entry", *whole.args, index, type=Type.RAW)
     if whole.op == "where" and all(arm.op != "const" for arm in whole.args[1:]):
         return where(
             whole.args[0], *(item(arm, index, count) for arm in whole.args[1:])
@@ -171,9 +182,10 @@ def item(whole: Node, index: Node, count: int | None) -> Node:
         or whole.op == "const"
         or default not in ("tuple", "NoneType", "type")
     ):
-        raise SpecError("only a tuple can be indexed or unpacked")
+        remedy = "; for parts of a tensor, write `split(x, sizes, dim)` or `take(x, order)`"
+        raise SpecError(f"only a tuple can be indexed or unpacked{remedy * (whole.kind > Kind.SCALAR)}")
     if index.kind > Kind.HOST:
-        raise SpecError("an index must be known before the step; use a constant loop")
+        return make("entry", whole, index, type=Type.RAW)
     length = (
         len(whole.args)
         if whole.op == "tuple"
@@ -197,13 +209,37 @@ def item(whole: Node, index: Node, count: int | None) -> Node:
     return make("item", whole, index, type=Type.RAW)
 
 
-def reduction(op: str, value: Node, dim: int | str | None) -> Node:
+def _check_row(row: Node, index: Node, count: int | None) -> None:
+    """Refuses an item that some row of a constant table lacks."""
+    table = row.args[0]
+    if table.op == "tuple" and len(row.args) == 2 and index.kind is Kind.HOST:
+        for each in table.args:
+            item(each, index, count)
+
+
+def length(whole: Node) -> Node:
+    if whole.op in SIZES:
+        return const(len(whole.args)) if whole.op == "tuple" else make("ndim")
+    if whole.op == "where" and whole.type is Type.RAW:
+        return where(whole.args[0], *map(length, whole.args[1:]))
+    default = whole.attr[1] if whole.op == "hyper" else "tuple"
+    is_table = whole.kind is Kind.HOST and whole.type is Type.RAW
+    if not is_table or default not in ("tuple", "NoneType", "type"):
+        raise SpecError(
+            "a loop runs over `range(count)`, `dims(p)` or a tuple, and only a tuple has a length"
+        )
+    return make("length", whole)
+
+
+def reduction(op: str, value: Node, dim: Dim) -> Node:
     """The sum, mean, norm, amax or amin of one parameter's `value`."""
     value = number(value)
     if value.kind <= Kind.SCALAR:
         return elementwise("abs", value) if op == "norm" else value
     if op == "amin":
         return elementwise("neg", reduction("amax", elementwise("neg", value), dim))
+    if isinstance(dim, Node):
+        return make("reduce", value, dim, attr=(op, COMPUTED), kind=Kind.SHAPED)
     return make(
         "reduce",
         value,

@@ -29,9 +29,8 @@ class Flow:
         ):
             # As a sum, it can be taken in parts: by threads, and by ranks.
             squares = build.elementwise("square", node.args[0])
-            return build.elementwise(
-                "sqrt", build.reduction("sum", squares, node.attr[1])
-            )
+            dim = node.args[1] if node.args[1:] else node.attr[1]
+            return build.elementwise("sqrt", build.reduction("sum", squares, dim))
         return self.values.get(node, node)
 
     def run(self, body: Body) -> "Flow":

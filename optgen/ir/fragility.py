@@ -42,6 +42,8 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
     if state.kind < Kind.SHAPED:  # One number is never narrowed.
         return Fragility(exact)
     uses = _Uses(algorithm, state)
+    if uses.holds_indices():
+        return Fragility(exact=True, precise=True)
     exact = exact or uses.copies_weights()
     # A small state that declares a dtype is in float32 at least.
     if state.kind is Kind.SHAPED and declared.dtype:
@@ -95,7 +97,9 @@ def _degree(node: Node, known: dict[Node, float]) -> float:
 
 
 def _degrees(algorithm: Algorithm, nodes: list[Node]) -> dict[Node, float]:
-    known = dict.fromkeys(nodes, 0.0) | {algorithm.grad: 1.0}
+    # An input such as a Hessian scales with the loss, as the gradient does.
+    known = dict.fromkeys(nodes, 0.0)
+    known |= dict.fromkeys([algorithm.grad, *algorithm.tensor_inputs], 1.0)
     states = [state for state in algorithm.results if state is not algorithm.param]
     for _ in range(len(states) + 1):
         known |= {state: known[algorithm.results[state]] for state in states}
@@ -147,6 +151,13 @@ class _Uses:
         )
         lowest = min(degrees.get(node, degree) for node in uses)
         return degree > 1 or divides or degree > max(lowest, 0)
+
+    def holds_indices(self) -> bool:
+        """Whether it is the order of a `take` or a `put`. bfloat16 counts only to 256."""
+        orders = (n.args[1] for n in self.nodes if n.op in ("take", "put"))
+        return self.state in postorder(
+            orders, lambda n: () if n.op == "argsort" else _values(n)
+        )
 
     def holds_steps(self) -> bool:
         """Whether the learning rate scales it, down to where float16 is coarse."""

@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from sympy import Expr
+from sympy import Expr, S, Symbol
 
 from optgen.errors import SpecError
 from optgen.ir import build, uneven
 from optgen.ir.dataflow import Flow
-from optgen.ir.lower_expressions import ExpressionLowering
-from optgen.ir.nodes import Kind, Loop, Node, Type, make, postorder
+from optgen.ir.guards import condition
+from optgen.ir.lower_expressions import ExpressionLowering, after_given, is_given
+from optgen.ir.nodes import FALSE, TRUE, Kind, Loop, Node, Type, make, postorder
 from optgen.ir.statements import Branch, Let, Note, Origin, Step
+from optgen.language.expressions import python_value, split
 from optgen.language.printing import (
+    REDUCTIONS,
     display_name,
     expression_text,
     statement_text,
 )
 from optgen.language.program import (
+    SKIP,
     Block,
     Check,
     Choice,
@@ -25,7 +30,9 @@ from optgen.language.program import (
     Repeat,
     Statement,
     assigned,
+    calls_in,
     read,
+    walk,
 )
 
 
@@ -36,14 +43,63 @@ class _Arm(NamedTuple):
     path: Node
 
 
+def _has_totals(choice: Choice) -> bool:
+    """Such an arm cannot stand twice, as all parameters must wait at one place."""
+    calls = map(split, calls_in(walk(choice.then + choice.otherwise)))
+    return any(op in REDUCTIONS and python_value(args[2]) for op, args in calls)
+
+
 class Lowering(ExpressionLowering):
     """Runs statements on nodes."""
+
+    def run_whole(self, block: Block) -> None:
+        """Runs a step or a method, from the values that it finds."""
+        self._keep_old_values(block)
+        skips = [i for i, s in enumerate(block, 1) if SKIP in assigned((s,))]
+        doubtful, rest = block[: max(skips, default=0)], block[max(skips, default=0) :]
+        # Until the step is sure to be taken, its results stay out of the stored tensors.
+        stored = [
+            x for x in assigned(doubtful) if x in (*self.stored, self.program.param)
+        ]
+        self._arm = next(self._serial) if stored else 0
+        self.run(doubtful)
+        self._arm = 0
+        for name in stored:
+            home, value = self.inputs[name], self.env[name]
+            if home.kind > Kind.HOST:
+                store, used = Let(home, value), condition(self.uses.get(name, TRUE))
+                self.body.append(store if used is TRUE else Branch(used, (store,), ()))
+                self.env[name] = home
+        self.run(rest)
+
+    def _keep_old_values(self, block: Block) -> None:
+        calls = map(split, calls_in(walk(block)))
+        wanted = {str(args[0]) for op, args in calls if op == "old"}
+        for name in (x for x in (self.program.param, *self.stored) if x in wanted):
+            value = kept = self.inputs[name]
+            if value.kind > Kind.HOST:
+                attr = (f"old_{name}", next(self._serial))
+                kept = make("var", attr=attr, kind=value.kind)
+                self._note_rank(kept, value)
+                self.body.append(Let(kept, value))
+            self.env[f"old#{name}"] = kept
+
+    def _skip(self) -> None:
+        if self._loops or self._active.kind > Kind.SCALAR:
+            raise SpecError(
+                "`skip()` needs one answer for the whole parameter, outside any counted loop"
+            )
+        self._total("skip", "parameter", build.number(self._active))
+        if self._active is TRUE:
+            self._skipped = self.guards.either(self._skipped, self._path)
 
     def run(self, block: Block) -> None:
         for statement in block:
             self._at(statement)
             try:
                 match statement:
+                    case Equation(target=target) if target == SKIP:
+                        self._skip()
                     case Equation():
                         self._equation(statement)
                     case Choice():
@@ -92,6 +148,12 @@ class Lowering(ExpressionLowering):
         self.env, self.body, self.singles, self._path, self._active, self._arm = outer
 
     def _choice(self, choice: Choice) -> None:
+        if (parts := after_given(choice.test)) and not _has_totals(choice):
+            op, first, rest = parts
+            inner = (replace(choice, test=rest),)
+            if op == "logical_and":
+                return self._choice(replace(choice, test=first, then=inner))
+            return self._choice(replace(choice, test=first, otherwise=inner))
         test = build.truth(self.value(choice.test))
         if test.kind >= Kind.SHAPED and not choice.elementwise:
             raise SpecError(
@@ -135,16 +197,29 @@ class Lowering(ExpressionLowering):
             self.assign(name, build.where(test, a, b))
         elif test.kind > Kind.HOST:
             singles = arms[0].singles | arms[1].singles
-            self.assign(name, self._chosen(test, a, b, singles))
+            self._assign_where_used(name, self._chosen(test, a, b, singles))
         else:
             a, b = build.same_type(a, b)
             kind = build.merged_kind(a, b)
             self.env[name] = merged = self._variable(name, kind, a.type)
             self._join_singles(merged, test, a, b, arms)
+            self._note_rank(merged, make("where", test, a, b, kind=kind))
             for value, arm in zip((a, b), arms, strict=True):
                 if value is not merged:
                     origin = Origin(self.equation, arm.path)
                     arm.body.append(Let(merged, build.convert(value, kind), (), origin))
+
+    def _assign_where_used(self, name: str, value: Node) -> None:
+        """A choice by tensors calls for no state that switches in its arms rule out."""
+        guards, used = self.guards, self.uses.get(name, TRUE)
+        if guards.both(self._path, guards.negate(used)) is FALSE:
+            return self.assign(name, value)
+        test = condition(used)
+        with self._inside(test) as then:
+            self.assign(name, value)
+        with self._inside(build.negated(test)) as otherwise:
+            pass
+        self._merge(test, then, otherwise)
 
     def _join_singles(
         self, merged: Node, test: Node, a: Node, b: Node, arms: tuple[_Arm, _Arm]
@@ -189,15 +264,16 @@ class Lowering(ExpressionLowering):
         carried = [
             n for n in assigned(repeat.body) if n in self.env and n != repeat.index
         ]
+        names = read(repeat.body)
         free = sorted(
             n
-            for n in read(repeat.body) - {*carried, repeat.index}
+            for n in (names | {f"old#{x}" for x in names}) - {*carried, repeat.index}
             if n in self.env and self.env[n].kind > Kind.HOST
         )
         outer = {n: self._for_loop(build.number(self.env[n])) for n in carried}
-        outer |= {n: self._for_loop(self.env[n]) for n in free}
+        outer |= {n: self._for_loop(self._or_zero(n)) for n in free}
         while True:
-            loop = self._loop_body(repeat, outer, len(carried))
+            loop = self._loop_body(repeat, count, outer, len(carried))
             grown = [
                 n
                 for n, c, r in zip(carried, loop.carried, loop.results, strict=True)
@@ -215,23 +291,35 @@ class Lowering(ExpressionLowering):
             self.assign(
                 name, make("result", results, attr=index, kind=loop.carried[index].kind)
             )
+            self._note_rank(self.env[name], loop.results[index])
+
+    def _or_zero(self, name: str) -> Node:
+        """An input that was not given still needs a value to enter a loop with."""
+        if name not in self.passed:
+            return self.env[name]
+        return self._conditional(is_given(self.passed[name]), (Symbol(name), S.Zero))
 
     def _for_loop(self, value: Node) -> Node:
         """In a counted loop, every tensor has a shape of its own."""
         value = uneven.in_own_shape(value, self.singles)
         return build.convert(value, min(value.kind, Kind.SHAPED))
 
-    def _loop_body(self, repeat: Repeat, outer: dict[str, Node], carried: int) -> Loop:
+    def _loop_body(
+        self, repeat: Repeat, count: Node, outer: dict[str, Node], carried: int
+    ) -> Loop:
         before = self.env, self.body, self._arm
         self.env, self.body, self._arm = dict(self.env), [], next(self._serial)
         for name, value in outer.items():
             self.env[name] = self._variable(
                 name, max(value.kind, Kind.SCALAR), value.type
             )
+            self._note_rank(self.env[name], value)
+            self._indices.assign(self.env[name], value)
         index = self.env[repeat.index] = self._variable(
             repeat.index, Kind.SCALAR, Type.NUMBER
         )
         holders = tuple(self.env[name] for name in outer)
+        self._indices.start(index, count)
         self._loops += 1
         self.run(repeat.body)
         self._loops -= 1

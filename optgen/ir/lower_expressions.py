@@ -1,24 +1,47 @@
 """Lowers SymPy expressions to nodes, and gives names their values."""
 
+import functools
 import itertools
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from sympy import Expr
+from sympy.core.function import AppliedUndef
 
 from optgen.errors import Position, SpecError, SpecWarning
 from optgen.ir import build, uneven
 from optgen.ir.guards import Guards, condition
-from optgen.ir.nodes import FALSE, TRUE, ZERO, Kind, Node, Type, const, make
+from optgen.ir.lower_draws import DRAWS, drawn
+from optgen.ir.lower_matrices import WRITTEN, MatrixLowering
+from optgen.ir.nodes import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Kind,
+    Node,
+    Type,
+    const,
+    make,
+    postorder,
+    with_args,
+)
+from optgen.ir.ranks import at_least_one, rank_of
 from optgen.ir.statements import Let, Origin, Step
-from optgen.language.expressions import python_value, split
+from optgen.ir.tables import LoopIndices
+from optgen.language.expressions import call, literal, python_value, split
 from optgen.language.printing import (
     REDUCTIONS,
 )
 from optgen.language.program import (
+    SEED,
+    Passed,
     Program,
+    calls_in,
+    names_in,
+    statements,
 )
-from optgen.operations import BY_WRITTEN_NAME, DECOMPOSITIONS, MATRIX_OPERATIONS
+from optgen.operations import BY_WRITTEN_NAME
 
 _FACTS = {
     "shape": Type.RAW,
@@ -26,6 +49,13 @@ _FACTS = {
     "numel": Type.NUMBER,
     "machine_eps": Type.NUMBER,
 }
+_MISPLACED = {
+    "skip": "`skip()` is a statement of its own",
+    "dims": "`dims` is for loops: `for dim in dims(p):`",
+    "parts": "this state has a part for each dimension; index it in `for dim in dims(p):`",
+}
+_BUNDLES = ("tuple", "split", "entry")
+"""Several values, which a name holds with no variable of its own."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +66,25 @@ class Requirement:
     text: str
     message: tuple[str | Node, ...]
     position: Position
+    written: bool = True
+    """False for one that the compiler has made, which may read the step count."""
+
+
+def is_given(passed: Passed) -> Node:
+    return make("given", attr=passed.key, type=Type.BOOL)
+
+
+def after_given(test: Expr) -> tuple[str, Expr, Expr] | None:
+    """For a test like `given(h) and norm(h) > 1`: its operation, the side that asks for
+    an input, and the other. It becomes two tests, one inside the other, as code computes
+    both arms of a test on tensors."""
+    op, args = split(test)
+    for first, rest in (
+        (args, args[::-1]) if op in ("logical_and", "logical_or") else ()
+    ):
+        if any(split(each)[0] == "given" for each in first.atoms(AppliedUndef)):
+            return op, first, rest
+    return None
 
 
 class ExpressionLowering(ABC):
@@ -50,6 +99,7 @@ class ExpressionLowering(ABC):
         self.env = dict(inputs)
         self.body: list[Step] = []
         self.stored = {state.name: state for state in program.stored}
+        self.passed = {each.name: each for each in program.inputs}
         self.uses = dict.fromkeys(self.stored, FALSE)
         self.requirements: list[Requirement] = []
         self.host_names: dict[Node, str] = {}
@@ -62,7 +112,17 @@ class ExpressionLowering(ABC):
         """For each tensor, the condition under which it is one number; see `uneven.py`."""
         self._filled: dict[Node, Node] = {}
         """For each state, whether it was last assigned one number, which then fills it."""
+        self.ranks = {
+            inputs[state.name]: const(len(state.sizes.args))
+            for state in program.stored
+            if state.sizes is not None and split(state.sizes)[0] == "tuple"
+        }
+        self._matrices = MatrixLowering(self._held, self._insist, self.ranks)
+        self._indices = LoopIndices()
+        self.default_key = make("step")
         self._path = TRUE
+        self._skipped = FALSE
+        """The guard under which a `skip()` is sure to have ended the step by now."""
         self._active = TRUE
         self._arm = 0
         self._loops = 0
@@ -75,6 +135,14 @@ class ExpressionLowering(ABC):
     def _use(self, name: str) -> None:
         if name in self.uses:
             self.uses[name] = self.guards.either(self.uses[name], self._path)
+        elif name in self.passed:
+            key = self.passed[name].key
+            message = f"{self.program.name} reads `{key}` in this step; pass it, as in `step({key}=...)`"
+            needless = condition(self._skipped)
+            test = build.elementwise(
+                "logical_or", needless, is_given(self.passed[name])
+            )
+            self._demand(test, f"given({name})", (message,))
 
     def _variable(self, name: str, kind: Kind, type: Type) -> Node:
         return make("var", attr=(name, self._arm), kind=kind, type=type)
@@ -94,14 +162,32 @@ class ExpressionLowering(ABC):
         if kind is Kind.HOST:
             self.env[name] = value
             self.host_names.setdefault(value, name)
-        elif value.op == "tuple":
-            parts = [self._held(part) for part in value.args]
-            self.env[name] = make("tuple", *parts, type=Type.RAW)
+        elif value.op in _BUNDLES and value.type is Type.RAW:
+            self.env[name] = with_args(value, map(self._held, value.args))
         else:
             variable = self.env[name] = self._variable(name, kind, value.type)
+            self._note_rank(variable, value)
+            self._indices.assign(variable, value)
             self.singles[variable] = self._held(single, "single")
             origin = Origin(self.equation, self._path, state)
             self.body.append(Let(variable, value, comments, origin))
+
+    def _note_rank(self, variable: Node, value: Node) -> None:
+        if variable.kind is Kind.SHAPED and self.counts_from_the_front:
+            rank = rank_of(value, self.ranks)
+            before = self.ranks.get(variable, rank)
+            self.ranks[variable] = build.where(condition(self._path), rank, before)
+
+    @functools.cached_property
+    def counts_from_the_front(self) -> bool:
+        """Whether the spec has an operation that needs the ranks of its values."""
+        calls = map(split, calls_in(statements(self.program)))
+        return any(
+            op in ("split", "concat", "unfold")
+            or op in REDUCTIONS
+            and args[1].free_symbols
+            for op, args in calls
+        )
 
     def _warn(self, message: str) -> None:
         self.warnings.append(SpecWarning(message, self.position))
@@ -151,9 +237,26 @@ class ExpressionLowering(ABC):
             raise SpecError(
                 "an assert may test hyperparameters and shapes, but not tensors"
             )
+        self._demand(test, text, message, written=True)
+
+    def _demand(
+        self,
+        test: Node,
+        text: str,
+        message: tuple[str | Node, ...],
+        written: bool = False,
+    ) -> None:
+        """`test` must hold on this path, whatever tensors choose there."""
         unreached = condition(self.guards.negate(self._path))
         test = build.elementwise("logical_or", unreached, test)
-        self.requirements.append(Requirement(test, text, message, self.position))
+        self.requirements.append(
+            Requirement(test, text, message, self.position, written)
+        )
+
+    def _insist(self, test: Node, text: str) -> None:
+        """The same, with a message in which `{}` stands for the equation."""
+        message = text.replace("{}", f"`{self.equation}`")
+        self._demand(test, message, (message,))
 
     def value(self, expr: Expr) -> Node:
         op, args = split(expr)
@@ -164,24 +267,58 @@ class ExpressionLowering(ABC):
             return const(args[0])
         if op in ("none", "true", "false"):
             return const(python_value(expr))
+        if op == "where" and (parts := after_given(args[0])):
+            joint, first, rest = parts
+            inner = call("where", rest, *args[1:])
+            pair = (inner, args[2]) if joint == "logical_and" else (args[1], inner)
+            return self.value(call("where", first, *pair))
         if op == "where":
             return self._conditional(build.truth(self.value(args[0])), args[1:])
+        if (
+            op in ("logical_and", "logical_or")
+            and names_in(args[1]) & self.passed.keys()
+        ):
+            # As in Python, `given(h) and ...` reads `h` only if it must.
+            right = call("logical_not", call("logical_not", args[1]))
+            arms = (
+                (right, literal(False))
+                if op == "logical_and"
+                else (literal(True), right)
+            )
+            return self._conditional(build.truth(self.value(args[0])), arms)
         if op in BY_WRITTEN_NAME:
             operands = uneven.broadcastable(list(map(self.value, args)), self.singles)
             return build.elementwise(BY_WRITTEN_NAME[op].name, *operands)
         if op == "is":
             return build.is_constant(*map(self.value, args))
         if op in REDUCTIONS:
-            return self._reduction(
-                op, self.value(args[0]), *map(python_value, args[1:])
-            )
-        if op in MATRIX_OPERATIONS:
-            return self._matrix(op, list(map(self.value, args)))
+            dim = self._dim(args[1]) if args[1].free_symbols else python_value(args[1])
+            return self._reduction(op, self.value(args[0]), dim, python_value(args[2]))
+        if op == "reduced_shape":
+            sizes = self._fact("shape", args)
+            return make(op, sizes, self._dim(args[1]), type=Type.RAW)
+        if op in WRITTEN:
+            return self._matrices.value(op, list(map(self.value, args)))
+        if op in DRAWS:
+            return self._drawn(op, *args)
+        if op == "isfinite":
+            size = build.elementwise("abs", self.value(args[0]))
+            return build.elementwise("lt", size, const(math.inf))
+        if op == "len":
+            return build.length(self.value(args[0]))
+        if op == "old":
+            return self._old(getattr(args[0], "name", ""))
         if op == "tuple":
             return make("tuple", *map(self.value, args), type=Type.RAW)
         if op == "item":
             return self._item(args)
         return self._fact(op, args)
+
+    def _dim(self, expr: Expr) -> Node:
+        dim = build.number(self.value(expr))
+        if dim.kind > Kind.HOST or make("step") in postorder([dim]):
+            raise SpecError("a `dim` must follow from hyperparameters and shapes")
+        return dim
 
     def _item(self, args: tuple[Expr, ...]) -> Node:
         whole = self.value(args[0])
@@ -189,9 +326,46 @@ class ExpressionLowering(ABC):
         if whole.op == "shape" and count is not None and not python_value(args[1]):
             fits = build.elementwise("eq", make("ndim"), const(count))
             self._require(fits, f"ndim(p) == {count}", ())
-        return build.item(whole, self.value(args[1]), count)
+        index = self.value(args[1])
+        if whole.op == "split":
+            return self._matrices.part_of(whole, index, count)
+        has_length = (
+            whole.op in ("tuple", "entry") or whole.op == "hyper" and whole.attr[2]
+        )
+        varies = index.kind > Kind.HOST or index.op != "const" and has_length
+        if varies and whole.type is Type.RAW:
+            inside = self._indices.lies_within(build.number(index), whole)
+            # Under a test on the loop's index, the spec may keep it within the table itself.
+            if self._active is TRUE:
+                self._insist(inside, "every index in {} must lie within its table")
+        return build.item(whole, index, count)
+
+    def _drawn(self, op: str, sizes: Expr, key: Expr, number: Expr) -> Node:
+        has_key = split(key)[0] != "none"
+        if self._loops and not has_key:
+            raise SpecError(
+                f"in a counted loop, `{op}` would give the same numbers in each round; "
+                "give it a `key` that holds the loop's index"
+            )
+        chosen = build.number(self.value(key)) if has_key else self.default_key
+        seed, shape = self.inputs[SEED], self.value(sizes)
+        return drawn(
+            op, shape, seed, chosen, python_value(number), self._held, not self._loops
+        )
+
+    def _old(self, name: str) -> Node:
+        if f"old#{name}" not in self.env:
+            raise SpecError("`old` takes the name of the parameter or of a state")
+        self._use(name)
+        return self.env[f"old#{name}"]
 
     def _fact(self, op: str, args: tuple[Expr, ...]) -> Node:
+        if op in _MISPLACED:
+            raise SpecError(_MISPLACED[op])
+        if op == "given":
+            if getattr(args[0], "name", None) not in self.passed:
+                raise SpecError("`given` takes the name of an `Input`")
+            return is_given(self.passed[args[0].name])
         if op == "option":
             return make(op, attr=python_value(args[0]), type=Type.BOOL)
         if op == "is_sparse":
@@ -212,6 +386,8 @@ class ExpressionLowering(ABC):
             raise SpecError(f"`{op}` is not in the spec language")
         param, name = self.program.param, getattr(args[0], "name", None)
         subject = self.value(args[0])
+        if name == param:  # In a counted loop, it has a shape of its own.
+            return make(op, type=_FACTS[op])
         if name != self.program.grad and subject.kind is not Kind.PARAM:
             raise SpecError(f"`{op}` takes the parameter, as in `{op}({param})`")
         single = uneven.is_single(subject, self.singles)
@@ -229,7 +405,7 @@ class ExpressionLowering(ABC):
         self,
         op: str,
         value: Node,
-        dim: int | str | tuple[int, ...] | None,
+        dim: build.Dim | tuple[int, ...],
         over: str | None,
     ) -> Node:
         if op in ("sum", "norm") and uneven.is_single(
@@ -241,18 +417,32 @@ class ExpressionLowering(ABC):
             )
         if over is not None:
             return self._over_parameters(op, build.number(value), over)
-        axes: list[int | str | None] = (
+        axes: list[build.Dim] = (
             list(dict.fromkeys(dim)) if isinstance(dim, tuple) else [dim]
         )
         for axis in axes:
             if (
                 value.kind is Kind.SHAPED
-                and axis is not None
+                and not (axis is None or isinstance(axis, Node))
                 and (isinstance(axis, str) or axis >= 0)
             ):
                 self.forward_dims.append(self.position)
+            if isinstance(axis, Node):
+                self._check_computed_dim(axis, value)
             value = uneven.reduction(op, value, axis, self.singles)
         return value
+
+    def _check_computed_dim(self, dim: Node, value: Node) -> None:
+        """One that is counted from the front is counted in the parameter's dimensions."""
+        rank, ndim = at_least_one(rank_of(value, self.ranks)), at_least_one(
+            make("ndim")
+        )
+        if value.kind is Kind.SHAPED and rank is not ndim:
+            tests = build.elementwise("lt", dim, ZERO), build.elementwise(
+                "eq", rank, ndim
+            )
+            either = build.elementwise("logical_or", *tests)
+            self._insist(either, "count the `dim` in {} from the end, as -1 or -2")
 
     def _over_parameters(self, op: str, value: Node, scope: str) -> Node:
         if self._active is not TRUE or self._loops:
@@ -277,7 +467,9 @@ class ExpressionLowering(ABC):
             count = build.where(single, const(1), build.reduction("sum", ones, None))
             parts = (self._over_parameters("sum", x, scope) for x in (value, count))
             return build.elementwise("div", *parts)
-        share = uneven.reduction(op, value, None, self.singles)
+        return self._total(op, scope, uneven.reduction(op, value, None, self.singles))
+
+    def _total(self, op: str, scope: str, share: Node) -> Node:
         node = make(
             "total",
             share,
@@ -287,26 +479,3 @@ class ExpressionLowering(ABC):
         )
         self.totals.append((op, scope))
         return self._held(node, "total")
-
-    def _matrix(self, op: str, args: list[Node]) -> Node:
-        tensors = {"eye": 0, "matmul": 2, "take": 2}.get(op, 1)
-        if any(arg.kind <= Kind.SCALAR for arg in args[:tensors]):
-            raise SpecError(
-                f"`{'@' if op == 'matmul' else op}` takes tensors, not single numbers"
-            )
-        if any(arg.kind > Kind.HOST for arg in args[tensors:]):
-            raise SpecError(
-                f"the sizes in `{op}` must follow from hyperparameters and shapes"
-            )
-        if op == "reshape" and args[1].op not in ("tuple", "shape"):
-            raise SpecError(
-                "`reshape` takes `shape(p)` or a tuple of sizes, written in place"
-            )
-        operands = [
-            build.convert(build.number(arg), Kind.SHAPED) for arg in args[:tensors]
-        ]
-        if op not in DECOMPOSITIONS:
-            return make(op, *operands, *args[tensors:], kind=Kind.SHAPED)
-        factors = self._held(make(op, *operands, type=Type.RAW), "factors")
-        results = (make("result", factors, attr=i) for i in range(DECOMPOSITIONS[op]))
-        return make("tuple", *results, type=Type.RAW)

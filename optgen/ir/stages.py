@@ -52,11 +52,15 @@ class Stage:
     scalars: tuple[Node, ...]
     switches: tuple[Node, ...]
 
+    @property
+    def draws(self) -> bool:
+        return any(node.op == "draw" for node in self.nodes)
+
 
 @dataclass(frozen=True)
 class Schedule:
     operands: dict[Node, Node]
-    """The parameter, the gradient and the states like them, and when each exists."""
+    """The parameter, the gradient, the states and inputs like them, and when each exists."""
     order: tuple[Stage | Node, ...]
     """Stages and glue, in the order in which they run."""
     need: dict[Node, Node]
@@ -78,8 +82,7 @@ def schedule(algorithm: Algorithm) -> Schedule:
 class _Scheduler:
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm, self.guards = algorithm, algorithm.guards
-        self.exists = {algorithm.param: TRUE, algorithm.grad: TRUE}
-        self.exists |= {slot.variable: slot.exists for slot in algorithm.tensor_slots}
+        self.exists = algorithm.operands
         results = algorithm.results
         self.stores = {v: results[v] for v in self.exists if results.get(v, v) is not v}
         self.small = [results[slot.variable] for slot in algorithm.small_slots]

@@ -71,7 +71,7 @@ def as_arms(a: Node, b: Node) -> list[Node]:
     ]
 
 
-def reduction(op: str, value: Node, dim: int | str | None, singles: Singles) -> Node:
+def reduction(op: str, value: Node, dim: build.Dim, singles: Singles) -> Node:
     """`build.reduction`, which counts a repeated number once."""
     reduced, single = build.reduction(op, value, dim), is_single(value, singles)
     if op not in ("sum", "norm") or single is FALSE or value.kind <= Kind.SCALAR:

@@ -1,5 +1,6 @@
 """What a spec declares besides its equations."""
 
+import keyword
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,8 @@ class State(_InEquations):
         keepdim: False stores a row or column state without its size of 1.
         exact: Keeps it out of a blanket `state_dtype`, as a copy of the weights needs.
         argument: The name of its list in the functional form.
+        per_dim: Makes it a part for each dimension of the parameter, under the keys
+            `key_0`, `key_1` and so on. Its lambdas may take `dim`.
     """
 
     key: str
@@ -53,6 +56,7 @@ class State(_InEquations):
     keepdim: bool = True
     exact: bool = False
     argument: str | None = None
+    per_dim: bool = False
 
     def __post_init__(self) -> None:
         _check_start(self.key, self.init)
@@ -71,16 +75,45 @@ class State(_InEquations):
 
 @dataclass(frozen=True)
 class Shared(_InEquations):
-    """One number for the whole optimizer, kept under `key` in every group.
+    """One number for the whole optimizer, kept under `key` in every group; or with
+    `over="group"`, one for each group.
 
     With `init=True` or `False` it is a mode, which only methods may set.
     """
 
     key: str
     init: Any = 0
+    _: KW_ONLY
+    over: str = "optimizer"
 
     def __post_init__(self) -> None:
         _check_start(self.key, self.init)
+        _require(self.over, "`over`", ("optimizer", "group"))
+        if isinstance(self.init, bool) and self.over == "group":
+            raise SpecError(
+                "a mode holds for the whole optimizer, so it takes no `over`"
+            )
+
+
+@dataclass(frozen=True)
+class Input(_InEquations):
+    """A value that is passed to `step` as the keyword `key`, and is only read.
+
+    Args:
+        shape: None for a tensor like each parameter; "scalar" for one number.
+    """
+
+    key: str
+    _: KW_ONLY
+    shape: str | None = None
+
+    def __post_init__(self) -> None:
+        is_name = isinstance(self.key, str) and self.key.isidentifier()
+        if not is_name or keyword.iskeyword(self.key) or self.key[0] == "_":
+            raise SpecError(
+                f"an input's key is a keyword of `step`; {self.key!r} is none"
+            )
+        _require(self.shape, "an input's `shape`", (None, "scalar"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +177,7 @@ class Conventions:
             "only" takes no others, and steps just the rows that they touch.
         complex: Whether complex parameters are taken.
         methods: Functions of the spec's arguments that become methods of the class.
-        unpatchable: For a name that patches should leave alone, the reason.
+        unpatchable: For a patch, or a name that patches should leave alone, the reason.
     """
 
     paper: str = ""
@@ -184,6 +217,7 @@ class Patch:
     after: str
     replaces: tuple[str, ...] = ()
     paper: str = ""
+    methods: tuple[Any, ...] = ()
 
     @property
     def name(self) -> str:

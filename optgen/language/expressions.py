@@ -128,7 +128,16 @@ def apply_function(function: Any, args: list[Expr]) -> Expr:
         return _piecewise([split(piece)[1] for piece in args])
     name = _NAMES.get(function)
     title = getattr(function, "__name__", function)
-    if function in (sympy.diff, sympy.solve, sympy.integrate, sympy.simplify):
+    if function in (sympy.diag, sympy.trace, sympy.eye, sympy.transpose):
+        raise SpecError(
+            f"this `{title}` is SymPy's; write `from optgen import {title}`"
+        )
+    if function is sympy.solve:
+        raise SpecError(
+            "for a linear system, write `from optgen import solve`; else use `solve` at the "
+            "top of the file, make a `sympy.Lambda` of its result, and call that here"
+        )
+    if function in (sympy.diff, sympy.integrate, sympy.simplify):
         raise SpecError(
             f"use `{title}` at the top of the file, make a `sympy.Lambda` of its result, and call that here"
         )

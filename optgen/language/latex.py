@@ -8,7 +8,7 @@ from sympy import Expr
 
 from optgen.language.expressions import python_value, split
 from optgen.language.printing import INFIX, REDUCTIONS, display_name, expression_text
-from optgen.language.program import Block, Choice, Equation, Repeat, assigned
+from optgen.language.program import SKIP, Block, Choice, Equation, Repeat, assigned
 
 _GREEK = """alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho
 sigma tau upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega""".split()
@@ -109,8 +109,11 @@ def _call(name: str, args: tuple[Expr, ...]) -> str:
     if name in _FENCES:
         return _fenced(", ".join(parts), *_FENCES[name])
     if name in REDUCTIONS:
-        along = [x for x in map(python_value, args[1:]) if x is not None]
-        parts, index = parts[:1], "".join(rf"_{{\text{{{x}}}}}" for x in along)
+        along = (x for x in map(expression_text, args[1:]) if x != "None")
+        texts = (plain(x.strip("'")) for x in along)
+        parts, index = parts[:1], "".join(rf"_{{\text{{{x}}}}}" for x in texts)
+    if name in ("rand", "randn"):
+        parts = parts[: 1 if split(args[1])[0] == "none" else 2]
     if name == "norm":
         return _fenced(parts[0], r"\|", r"\|") + index
     return rf"\operatorname{{{plain(_TITLES.get(name, name))}}}{index}{_fenced(', '.join(parts))}"
@@ -120,6 +123,8 @@ def _rows(block: Block, depth: int) -> Iterator[str]:
     lead = "& " + r"\quad " * depth
     for statement in block:
         match statement:
+            case Equation(target=target) if target == SKIP:
+                yield rf"{lead}\textbf{{skip this step}}"
             case Equation(target=target, value=value, whole=None):
                 names = ", ".join(map(_symbol, display_name(target).split(", ")))
                 yield rf"{lead}{names} \leftarrow {expression_latex(value)}"

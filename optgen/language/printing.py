@@ -1,11 +1,12 @@
 """Equations as text, in the order and grouping in which they were written."""
 
+import functools
 import re
 
 from sympy import Expr
 
 from optgen.language.expressions import call, python_value, split
-from optgen.language.program import Block, Choice, Equation, Repeat, Statement
+from optgen.language.program import SKIP, Block, Choice, Equation, Repeat, Statement
 
 INFIX = {
     "logical_or": (1, "or"), "logical_and": (2, "and"),
@@ -15,6 +16,8 @@ INFIX = {
     "matmul": (6, "@"), "remainder": (6, "%"), "floor_divide": (6, "//"),
 }  # fmt: skip
 REDUCTIONS = ("sum", "mean", "norm", "amax", "amin")
+_BY_POSITION = {"take": (2, "dim"), "put": (3, "dim"), "solve": (2, "triangular")}
+"""How many arguments are written so, and the keyword of the one after them."""
 _ATOM = 9
 _SHOWN = {
     r"#(\d+)(?=\.return\b)": r"_\1",  # Which call of a helper,
@@ -27,6 +30,7 @@ _SHOWN = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def display_name(name: str) -> str:
     """A symbol's name without what only keeps it unique."""
     for pattern, shown in _SHOWN.items():
@@ -40,6 +44,12 @@ def expression_text(expr: Expr, context: int = 0) -> str:
     return f"({text})" if strength < context else text
 
 
+def _is_chain(left: Expr, right: Expr) -> bool:
+    """Whether these are the two halves of `a <= x < b`."""
+    ordered = {split(left)[0], split(right)[0]} <= {"lt", "le"}
+    return ordered and left.args[1] == right.args[0]
+
+
 def _text(expr: Expr) -> tuple[int, str]:
     name, args = split(expr)
     if name == "symbol":
@@ -49,6 +59,9 @@ def _text(expr: Expr) -> tuple[int, str]:
         return (6 if "/" in text else 7 if text[0] == "-" else _ATOM), text
     if name in ("text", "none", "true", "false"):
         return _ATOM, repr(python_value(expr))
+    if name == "logical_and" and _is_chain(*args):
+        sign, end = INFIX[split(args[1])[0]][1], expression_text(args[1].args[1], 5)
+        return 4, f"{expression_text(args[0])} {sign} {end}"
     if name in INFIX:
         strength, sign = INFIX[name]
         if name in ("eq", "ne") and split(args[1])[0] == "none":
@@ -72,12 +85,18 @@ def _text(expr: Expr) -> tuple[int, str]:
     if name in REDUCTIONS:
         options = zip(("dim", "over"), parts[1:], strict=True)
         parts[1:] = [f"{key}={value}" for key, value in options if value != "None"]
+    if name in ("rand", "randn"):
+        parts[1:] = [f"key={parts[1]}"] if parts[1] != "None" else []
+    if len(parts) > _BY_POSITION.get(name, (len(parts),))[0]:
+        parts[-1] = f"{_BY_POSITION[name][1]}={parts[-1]}"
     title = "" if name == "tuple" else name
     return _ATOM, f"{title}({', '.join(parts)})"
 
 
 def equation_text(equation: Equation) -> str:
     value = equation.value
+    if equation.target == SKIP:
+        return SKIP
     if equation.whole is not None:
         value = call("item", equation.whole, *split(value)[1][1:])
     return f"{display_name(equation.target)} = {expression_text(value)}"

@@ -1,16 +1,21 @@
 """A spec after reading: SymPy equations, each with its place in the source."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sympy import Expr
+from sympy.core.function import AppliedUndef
 
 from optgen.errors import Position, SpecWarning
-from optgen.language.declarations import Conventions, Shared, State
+from optgen.language.declarations import Conventions, Input, Shared, State
 
 REQUIRED = inspect.Parameter.empty
+SKIP = "skip()"
+"""The target of the equation that stands for that statement."""
+SEED = "seed"
+"""The hyperparameter of a spec that draws random numbers."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,23 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Passed:
+    """An input of the step."""
+
+    name: str
+    declared: Input
+    position: Position
+
+    @property
+    def key(self) -> str:
+        return self.declared.key
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.declared.shape == "scalar"
+
+
+@dataclass(frozen=True)
 class Method:
     name: str
     doc: str
@@ -116,6 +138,8 @@ class Program:
     """Those that need the syntax tree. `slips.py` finds the others."""
     is_current: Callable[[], bool]
     """Whether the helpers and constants that it was read with are still the same."""
+    inputs: tuple[Passed, ...] = ()
+    draws: bool = False
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -148,6 +172,12 @@ def expression_of(statement: Statement) -> Expr:
 
 def names_in(expr: Expr) -> set[str]:
     return {symbol.name for symbol in expr.free_symbols}
+
+
+def calls_in(found: Iterable[Statement]) -> Iterator[Expr]:
+    """The calls of named operations in these statements' own expressions."""
+    for statement in found:
+        yield from expression_of(statement).atoms(AppliedUndef)
 
 
 def read(block: Block) -> set[str]:

@@ -16,7 +16,6 @@ from optgen import limits
 from optgen.errors import SpecError, SpecWarning, suggestion
 from optgen.language import vocabulary
 from optgen.language.expressions import (
-    SYMPY_FUNCTIONS,
     apply_function,
     call,
     from_sympy,
@@ -24,6 +23,7 @@ from optgen.language.expressions import (
     split,
 )
 from optgen.language.program import Choice, Equation, Statement
+from optgen.language.remedies import SLICES, instead_of
 from optgen.language.scope import Budget, Outer, Scope
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -34,10 +34,6 @@ OPERATORS: dict[type[ast.AST], str] = {
 }  # fmt: skip
 _BUILTINS = {"abs": sympy.Abs, "max": sympy.Max, "min": sympy.Min, "pow": sympy.Pow}
 _ATTRIBUTES = {"T": "transpose", "mT": "transpose", "shape": "shape", "ndim": "ndim"}
-_SPELLINGS = {name.lower(): name for name in SYMPY_FUNCTIONS} | {
-    "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min",
-    "fabs": "Abs", "ceil": "ceiling", "remainder": "Mod",
-}  # fmt: skip
 _NOT_A_POWER = "`^` is not a power in Python; write `**`"
 _PYTHONS_SUM = (
     "this is Python's `sum`, which adds along the first dimension, but a spec's adds all "
@@ -49,18 +45,6 @@ _NOT_AN_ORDER = (
 )
 
 Argument: TypeAlias = Expr | Outer
-
-
-def _instead(name: str) -> str:
-    """What to write in place of torch's function or method `name`."""
-    name = name.rstrip("_")
-    if name in _SPELLINGS:
-        return f"write `{_SPELLINGS[name]}(...)`, with `from sympy import {_SPELLINGS[name]}`"
-    if name in vocabulary.WORDS:
-        return f"write `{name}(...)`, with `from optgen import {name}`"
-    if name == "where":
-        return "write `a if test else b`"
-    return "write it with `+ - * / **` and SymPy's functions, such as `sqrt` and `Max`"
 
 
 def _identity(left: Expr, right: Expr) -> Expr:
@@ -195,13 +179,27 @@ class ExpressionReader(ABC):
                 return self._comparison(node)
             case ast.IfExp():
                 return self._conditional(node)
-            case ast.Subscript(value=whole, slice=index):
-                return call("item", self.value(whole), self.value(index))
+            case ast.Subscript():
+                return self.item(node)
+            case ast.Slice():
+                raise SpecError(SLICES)
             case ast.Attribute():
                 return self._attribute(node)
             case ast.Call():
                 return self._call(node)
         raise SpecError(f"`{ast.unparse(node)[:40]}` is not in the spec language")
+
+    def item(self, node: ast.Subscript) -> Expr:
+        whole, index = self.value(node.value), self.value(node.slice)
+        kind, parts = split(whole)
+        if kind != "parts":
+            return call("item", whole, index)
+        if not (index.is_Integer and 0 <= index < len(parts)):
+            raise SpecError(
+                "index this state with the variable of `for dim in dims(p):`, or with a "
+                f"constant from 0 to {len(parts) - 1}"
+            )
+        return parts[int(index)]
 
     @staticmethod
     def operator(op: ast.AST) -> str:
@@ -253,7 +251,7 @@ class ExpressionReader(ABC):
             if node.attr in _ATTRIBUTES:
                 return call(_ATTRIBUTES[node.attr], owner)
             raise SpecError(
-                f"a spec's values have no `.{node.attr}`; {_instead(node.attr)}"
+                f"a spec's values have no `.{node.attr}`; {instead_of(node.attr)}"
             )
         if not hasattr(owner.value, node.attr):
             near = suggestion(node.attr, dir(owner.value))
@@ -270,12 +268,14 @@ class ExpressionReader(ABC):
         if any(keyword.arg is None for keyword in node.keywords):
             raise SpecError("`**` arguments are not in the spec language")
         package = (getattr(function, "__module__", None) or "").split(".")[0]
-        name = getattr(function, "__name__", title)
+        name = getattr(function, "__name__", title).removeprefix("linalg_")
+        if package == "torch":
+            raise SpecError(f"`{title}` cannot be called in a spec; {instead_of(name)}")
         if package == "builtins" and name == "sum":
             function = vocabulary.sum
             self.warn(node, _PYTHONS_SUM)
         is_word = name in vocabulary.WORDS and function is getattr(vocabulary, name)
-        foreign = package in ("sympy", "torch", "numpy", "builtins")
+        foreign = package in ("sympy", "numpy", "builtins")
         if isinstance(function, FunctionType) and not is_word and not foreign:
             named = {str(k.arg): self.meaning(k.value) for k in node.keywords}
             return self.inline(function, list(map(self.meaning, node.args)), named)
@@ -285,12 +285,18 @@ class ExpressionReader(ABC):
             bind(function, args, options)
             if name == "norm" and len(args) > 1 and args[1].is_Number:
                 self.warn(node.args[1], _NOT_AN_ORDER.format(args[1]))
-            return function(*args, **options)
+            value = function(*args, **options)
+            if name in ("rand", "randn"):  # Each call has numbers of its own.
+                self.budget.draws += 1
+                return call(name, *value.args, literal(self.budget.draws))
+            return value
         if package == "sympy" and not node.keywords:
             return self._sympy_call(function, title, args, node)
         if package == "builtins" and not node.keywords:
             if name in _BUILTINS:
                 return apply_function(_BUILTINS[name], args)
+            if name == "len" and len(args) == 1:
+                return call("len", args[0])
             if name == "float" and len(args) == 1 and split(args[0])[0] != "text":
                 return args[0]
             if name == "float" and ast.unparse(node) in (
@@ -300,7 +306,7 @@ class ExpressionReader(ABC):
                 return literal(float(split(args[0])[1][0]))
         if node.keywords and package == "sympy":
             raise SpecError(f"`{title}` takes no keywords in a spec")
-        raise SpecError(f"`{title}` cannot be called in a spec; {_instead(name)}")
+        raise SpecError(f"`{title}` cannot be called in a spec; {instead_of(name)}")
 
     def _sympy_call(
         self, function: Any, title: str, args: list[Expr], node: ast.Call

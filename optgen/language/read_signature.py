@@ -3,17 +3,19 @@
 import ast
 import inspect
 import numbers
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import sympy
 from sympy import Expr
 
-from optgen.errors import SpecError, suggestion
-from optgen.language.declarations import Shared, State
+from optgen.errors import SpecError
+from optgen.language.declarations import Input, Shared, State
 from optgen.language.expressions import literal
-from optgen.language.program import REQUIRED, Hyperparameter, Stored
-from optgen.language.read_statements import StatementReader
-from optgen.language.scope import Budget, Scope
+from optgen.language.program import REQUIRED, Hyperparameter, Passed, Stored
+from optgen.language.read_lambdas import read_function
+from optgen.language.scope import Budget, parts_of
 from optgen.language.source import Source
 from optgen.runtime.core.keywords import KEYWORDS
 
@@ -52,6 +54,7 @@ class Signature:
             )
         self.plain: list[ast.arg] = []
         self.stored: list[tuple[ast.arg, ast.expr, State | Shared]] = []
+        self.inputs: list[Passed] = []
         parameters = inspect.signature(source.function).parameters
         self._defaults = {name: p.default for name, p in parameters.items()}
         positional = tree.args.posonlyargs + tree.args.args
@@ -64,6 +67,8 @@ class Signature:
                 self.plain.append(arg)
             elif isinstance(default, State | Shared):
                 self.stored.append((arg, written[arg], default))
+            elif isinstance(default, Input):
+                self.inputs.append(Passed(arg.arg, default, source.position(arg)))
             else:
                 raise source.error(
                     arg,
@@ -78,9 +83,10 @@ class Signature:
             if arg.arg in RESERVED:
                 message = f"`{arg.arg}` is taken: every optimizer has it already; choose another name"
                 raise self.source.error(arg, message)
-            if isinstance(default, State | Shared):
+            if isinstance(default, State | Shared | Input):
+                what = "input" if isinstance(default, Input) else "state"
                 raise self.source.error(
-                    arg, f"the state `{arg.arg}` must come before the `*`"
+                    arg, f"the {what} `{arg.arg}` must come before the `*`"
                 )
             try:
                 found[arg.arg] = Hyperparameter(
@@ -90,51 +96,42 @@ class Signature:
                 raise error.at(position) from None
         return found
 
-    def states(self, visible: list[str], budget: Budget) -> list[Stored]:
+    def names(self) -> dict[str, Expr]:
+        """What each argument stands for in the body."""
+        names = {name: sympy.Symbol(name) for name in self._defaults}
+        for arg, _, declared in self.stored:
+            if isinstance(declared, State) and declared.per_dim:
+                names[arg.arg] = parts_of(arg.arg)
+        return names
+
+    def states(self, visible: list[str], budget: Budget) -> Iterator[Stored]:
         """The states, whose lambdas may ask for the `visible` names."""
-        found = []
+        names = {name: sympy.Symbol(name) for name in visible}
         for arg, written, declared in self.stored:
-            init, shape, sizes = declared.init, getattr(declared, "shape", None), None
-            if callable(init):
-                init = self._read(init, written, visible, budget)
-            if callable(shape):
-                sizes = self._read(shape, written, visible, budget)
             position = self.source.position(arg)
-            found.append(Stored(arg.arg, declared, literal(init), sizes, position))
-        return found
-
-    def _read(
-        self, function: Any, written: ast.expr, visible: list[str], budget: Budget
-    ) -> Expr:
-        code = getattr(function, "__code__", None)
-        spans = [s for s in code.co_positions() if s[2] != s[3]] if code else []
-        for node in ast.walk(written):
-            # A line may hold two lambdas; the bytecode knows its columns.
-            if isinstance(node, ast.Lambda) and all(
-                _within(node, s) for s in spans[-1:]
-            ):
-                break
-        else:
-            raise self.source.error(
-                written, "write `init` and `shape` as lambdas, right here"
-            )
-        scope = Scope(self.source, node)
-        for arg in node.args.args:
-            if arg.arg not in visible:
-                raise self.source.error(
-                    arg,
-                    f"this lambda may take {', '.join(visible)}, but not `{arg.arg}`"
-                    + suggestion(arg.arg, visible),
+            for name, part, own in _parts(arg.arg, declared):
+                init, sizes = (
+                    (
+                        read_function(x, self.source, written, names | own, budget)
+                        if callable(x)
+                        else None
+                    )
+                    for x in (part.init, getattr(part, "shape", None))
                 )
-            scope.bound[arg.arg] = sympy.Symbol(arg.arg)
-        reader = StatementReader(scope, budget)
-        value = reader.value(node.body)
-        if reader.block:
-            raise self.source.error(node, "a state's lambda cannot call a helper")
-        return value
+                init = literal(part.init) if init is None else init
+                yield Stored(name, part, init, sizes, position)
 
 
-def _within(node: ast.Lambda, span: tuple[Any, ...]) -> bool:
-    line, _, column, _ = span
-    end = (node.end_lineno or 0, node.end_col_offset or 0)
-    return (node.lineno, node.col_offset) <= (line, column) <= end
+def _parts(
+    name: str, declared: State | Shared
+) -> Iterator[tuple[str, State | Shared, dict[str, Expr]]]:
+    """A state, or each of its parts: its name, declaration and lambdas' further names."""
+    if not (isinstance(declared, State) and declared.per_dim):
+        yield name, declared, {}
+        return
+    for dim, symbol in enumerate(parts_of(name).args):
+        argument = declared.argument and f"{declared.argument}_{dim}"
+        part = replace(
+            declared, key=f"{declared.key}_{dim}", argument=argument, per_dim=False
+        )
+        yield symbol.name, part, {"dim": literal(dim)}

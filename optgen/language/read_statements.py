@@ -14,7 +14,16 @@ from optgen import limits
 from optgen.errors import SpecError
 from optgen.language.expressions import call, literal, split
 from optgen.language.printing import expression_text
-from optgen.language.program import Block, Check, Choice, Equation, Repeat, walk
+from optgen.language.program import (
+    SKIP,
+    Block,
+    Check,
+    Choice,
+    Equation,
+    Repeat,
+    assigned,
+    walk,
+)
 from optgen.language.read_expressions import Argument, ExpressionReader, bind
 from optgen.language.scope import Budget, Outer, Scope
 from optgen.language.source import Source
@@ -27,6 +36,10 @@ _REMEDIES: dict[type[ast.AST], str] = {
     ast.ImportFrom: "put imports at the top of the file",
     ast.FunctionDef: "define a helper at the top of the file",
 }
+_SPENT = (
+    "counts the rounds of the loop on line {}, and has no value after it; give the loop "
+    "a name of its own"
+)
 
 
 def _returns(statement: ast.stmt) -> bool:
@@ -80,7 +93,7 @@ class StatementReader(ExpressionReader):
                     Check(self.value(test), self._message(message), position)
                 )
             case ast.Expr(value=source):
-                self._call_of_asserts(source)
+                self._call_for_effect(source)
             case _:
                 default = "this statement is not in the spec language"
                 raise SpecError(_REMEDIES.get(type(node), default))
@@ -98,22 +111,35 @@ class StatementReader(ExpressionReader):
             return last.value
         return value
 
-    def _call_of_asserts(self, node: ast.expr) -> None:
+    def _call_for_effect(self, node: ast.expr) -> None:
+        """`skip()`, or a helper that asserts or skips."""
         start, self._checking = len(self.block), True
         value, self._checking = self.value(node), False
-        checks = any(isinstance(s, Check) for s in walk(tuple(self.block[start:])))
-        if value != literal(None) or not checks:
+        if value == call("skip"):
+            self.hold(value, node, SKIP)
+            return
+        added = tuple(self.block[start:])
+        checks = any(isinstance(s, Check) for s in walk(added))
+        if value != literal(None) or not (checks or SKIP in assigned(added)):
             raise SpecError("this value is not used; write `name = ...`")
 
     def _assign(
         self, target: ast.expr, value: Expr, source: ast.expr, **how: Any
     ) -> None:
+        position = self.scope.source.position(source)
         if isinstance(target, ast.Name):
-            position = self.scope.source.position(source)
+            meaning = self.scope.bound.get(target.id)
+            if isinstance(meaning, Expr) and not meaning.is_Symbol:
+                how_to = "assign a part" if meaning.args else "use another name"
+                message = f"`{target.id}` cannot be assigned here; {how_to}"
+                raise self.scope.source.error(target, message)
             self.add(Equation(self.scope.define(target.id), value, position, **how))
             return
+        if isinstance(target, ast.Subscript) and self._is_part(target):
+            self.add(Equation(self.item(target).name, value, position, **how))
+            return
         if not isinstance(target, ast.Tuple | ast.List):
-            message = "only a name can be assigned; to choose elements write `a if test else b`"
+            message = "only a name can be assigned; to choose elements write `a if test else b`, or `put(x, order, values)`"
             raise self.scope.source.error(target, message)
         if not all(isinstance(element, ast.Name) for element in target.elts):
             raise self.scope.source.error(
@@ -152,6 +178,10 @@ class StatementReader(ExpressionReader):
         for element, part in zip(target.elts, parts, strict=True):
             self._assign(element, part, source, **how)
 
+    def _is_part(self, node: ast.Subscript) -> bool:
+        meaning = self.scope.bound.get(getattr(node.value, "id", ""))
+        return isinstance(meaning, Expr) and split(meaning)[0] == "parts"
+
     def _choice(
         self,
         node: ast.If,
@@ -177,61 +207,88 @@ class StatementReader(ExpressionReader):
         )
 
     def _loop(self, node: ast.For) -> None:
-        rounds = self._rounds(node.iter)
-        if isinstance(rounds, list):
-            for value in rounds:
-                self.budget.spend(terms=1)
-                if ast.unparse(node.target) != "_" or "_" in self.scope.loaded:
-                    counts = isinstance(node.target, ast.Name)
-                    self._assign(node.target, value, node.iter, implied=counts)
-                self.block.extend(self.body(node.body))
-            return
-        if not isinstance(node.target, ast.Name):
-            raise SpecError("a loop over `range` takes one name")
+        with self.located(head := node.iter):
+            if isinstance(head, ast.Call) and self.meaning(head.func) == Outer(range):
+                return self._over_range(node, list(map(self.value, head.args)))
+            values = self.value(head)
+            kind, items = split(values)
+            if kind == "dims":
+                return self._over_dimensions(node, items[0])
+            if kind == "tuple":
+                held = [self.hold(i, node.iter) if i.free_symbols else i for i in items]
+                return self._unrolled(node, held)
+            if kind == "split" and split(items[1])[0] == "tuple":
+                whole, count = self.hold(values, node.iter), len(items[1].args)
+                parts = [call("item", whole, literal(i)) for i in range(count)]
+                return self._unrolled(node, parts)
+            table = values if values.is_Symbol else self.hold(values, node.iter)
+            return self._counted(node, call("len", table), table)
+
+    def _over_range(self, node: ast.For, bounds: list[Expr]) -> None:
+        if len(bounds) == 1 and bounds[0].free_symbols:
+            return self._counted(node, bounds[0])
+        if len(bounds) == 1 and split(bounds[0])[0] == "len":
+            bounds = [literal(len(bounds[0].args[0].args))]
+        values = [bound.evalf() if bound.is_number else bound for bound in bounds]
+        whole = all(v.is_Number and float(v).is_integer() for v in values)
+        if not whole or not 1 <= len(values) <= 3 or values[2:] == [0]:
+            raise SpecError("`range` takes whole constants, or one hyperparameter")
+        rounds = range(*map(int, values))[: limits.UNROLLED + 1]
+        return self._unrolled(node, list(map(literal, rounds)))
+
+    def _unrolled(self, node: ast.For, rounds: list[Expr]) -> None:
+        if len(rounds) > limits.UNROLLED:
+            raise SpecError(
+                f"a constant loop is unrolled, and the limit is {limits.UNROLLED} "
+                "rounds; make the count a hyperparameter"
+            )
+        for value in rounds:
+            self.budget.spend(terms=1)
+            if ast.unparse(node.target) != "_" or "_" in self.scope.loaded:
+                counts = isinstance(node.target, ast.Name)
+                self._assign(node.target, value, node.iter, implied=counts)
+            self.block.extend(self.body(node.body))
+
+    def _counted(self, node: ast.For, count: Expr, table: Expr | None = None) -> None:
+        """A loop over a range, or over the rows of a table, whose length is not yet known."""
         scope, before = self.scope, set(self.scope.defined)
-        index = scope.define(node.target.id)
-        body = self.body(node.body)
+        if table is not None:
+            index = self.budget.private("row")
+        elif isinstance(node.target, ast.Name):
+            index = scope.define(node.target.id)
+        else:
+            raise SpecError("a loop over `range` takes one name")
+        with self.nested() as body:
+            if table is not None:
+                row = call("item", table, sympy.Symbol(index))
+                self._assign(node.target, row, node.iter)
+            body += self.body(node.body)
         for name in scope.defined - before:
             scope.partly_defined[name] = (
                 f"is set only in the loop on line {node.lineno}, which may not run; "
                 "set it before the loop"
             )
         scope.defined = before
-        scope.spent[node.target.id] = (
-            f"counts the rounds of the loop on line {node.lineno}, and has no value "
-            "after it; give the loop a name of its own"
-        )
-        self.block.append(Repeat(index, rounds, body, scope.source.position(node.iter)))
+        if table is None:
+            scope.spent[ast.unparse(node.target)] = _SPENT.format(node.lineno)
+        position = scope.source.position(node.iter)
+        self.block.append(Repeat(index, count, tuple(body), position))
 
-    def _rounds(self, node: ast.expr) -> list[Expr] | Expr:
-        """The values of a constant loop, or the count of another."""
-        with self.located(node):
-            if isinstance(node, ast.Call) and self.meaning(node.func) == Outer(range):
-                bounds = [self.value(arg) for arg in node.args]
-                if len(bounds) == 1 and bounds[0].free_symbols:
-                    return bounds[0]
-                values = [
-                    bound.evalf() if bound.is_number else bound for bound in bounds
-                ]
-                whole = all(v.is_Number and float(v).is_integer() for v in values)
-                if not whole or not 1 <= len(values) <= 3 or values[2:] == [0]:
-                    raise SpecError(
-                        "`range` takes whole constants, or one hyperparameter"
-                    )
-                rounds = list(range(*map(int, values))[: limits.UNROLLED + 1])
-            else:
-                kind, items = split(self.value(node))
-                if kind != "tuple":
-                    raise SpecError(
-                        "a loop runs over `range(count)` or a constant tuple"
-                    )
-                rounds = [self.hold(i, node) if i.free_symbols else i for i in items]
-            if len(rounds) > limits.UNROLLED:
-                raise SpecError(
-                    f"a constant loop is unrolled, and the limit is {limits.UNROLLED} "
-                    "rounds; make the count a hyperparameter"
-                )
-            return [literal(value) for value in rounds]
+    def _over_dimensions(self, node: ast.For, tensor: Expr) -> None:
+        """Unrolled, with the index as a constant, and each round under a test of `ndim`."""
+        scope, name = self.scope, ast.unparse(node.target)
+        if not isinstance(node.target, ast.Name) or name in scope.bound:
+            raise SpecError("a loop over `dims` takes one name of its own")
+        ndim, position = call("ndim", tensor), scope.source.position(node.iter)
+        self.budget.over_dimensions = self.budget.over_dimensions or position
+        scope.spent.pop(name, None)
+        for dim in range(limits.DIMENSIONS):
+            scope.bound[name] = literal(dim)
+            body = self.body(node.body)
+            test = call("gt", ndim, literal(dim))
+            self.block += [Choice(test, body, (), position)] if dim else body
+        del scope.bound[name]
+        scope.spent[name] = _SPENT.format(node.lineno)
 
     def _message(self, node: ast.expr | None) -> tuple[str | Expr, ...]:
         if node is None:
@@ -312,6 +369,6 @@ class StatementReader(ExpressionReader):
 
 
 def _is_compound(meaning: Argument) -> bool:
-    return not isinstance(meaning, Outer) and bool(
-        meaning.args and meaning.free_symbols
-    )
+    if isinstance(meaning, Outer) or split(meaning)[0] == "parts":
+        return False
+    return bool(meaning.args and meaning.free_symbols)

@@ -2,42 +2,47 @@
 
 import ast
 import dataclasses
-import inspect
 import keyword
 
 import sympy
 
 from optgen import limits
 from optgen.errors import SpecError, suggestion
-from optgen.language.declarations import Definition, Patch, Peer, Shared
+from optgen.language.declarations import Conventions, Definition, Patch, Peer, Shared
 from optgen.language.descriptions import (
     docstring,
     read_docstring,
     with_conventional_doc,
 )
+from optgen.language.expressions import call, literal
 from optgen.language.program import (
     REQUIRED,
+    SEED,
+    SKIP,
     Block,
     Check,
     Choice,
     Equation,
     Hyperparameter,
     Method,
+    Passed,
     Program,
     Repeat,
     Statement,
     Stored,
     assigned,
     expression_of,
+    names_in,
     read,
     rewritten,
+    walk,
     with_expression,
 )
 from optgen.language.read_signature import Signature, plain_constant
 from optgen.language.read_statements import StatementReader
 from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
-from optgen.runtime.core.keywords import TORCH_KEYWORDS
+from optgen.runtime.core.keywords import KEYWORDS, TORCH_KEYWORDS
 
 
 def read_spec(definition: Definition | Program) -> Program:
@@ -68,6 +73,7 @@ class _SpecReader:
             shown={name for s in sources for name in _names_in(s.tree)}
         )
         self.stored: list[Stored] = []
+        self.inputs: list[Passed] = []
         self.hyperparameters: dict[str, Hyperparameter] = {}
         self.signature = Signature(definition.source)
         self.position = definition.source.position(self.signature.tree)
@@ -81,19 +87,31 @@ class _SpecReader:
         self.leading = [arg.arg for arg in plain]
         self.body: list[Statement] = []
         self.patched_in: set[int] = set()
+        self.replaced: dict[str, str] = {}
+        """For a hyperparameter, the patch that has taken it over."""
+        self.meanings: dict[str, sympy.Expr] = {}
+        """What the arguments of the spec and its patches stand for."""
 
     def program(self) -> Program:
         definition, conventions = self.definition, self.definition.conventions
         self.body = list(self._function(self.signature, prefix=""))
-        docs = [self._describe(self.signature)]
+        docs, own_states = [self._describe(self.signature)], len(self.stored)
         for patch in definition.patches:
             doc = self._patch(patch)
             docs.append(f"With `{patch.name}`: {doc} {patch.paper}".strip(": "))
-        methods = tuple(self._method(Source.of(f)) for f in conventions.methods)
+        methods = self._methods()
         self._check_use(methods)
         self._check_conventions()
         if definition.patches:
             conventions = dataclasses.replace(conventions, follows="", peer=Peer())
+        if self._waits_for_a_step(self.stored[own_states:]):
+            conventions = dataclasses.replace(conventions, eager_state=False)
+        if self.budget.draws and SEED not in self.hyperparameters:
+            conventions = self._with_seed(conventions)
+        if position := self.budget.over_dimensions:
+            ndim = call("ndim", sympy.Symbol(self.leading[0]))
+            few = call("le", ndim, literal(limits.DIMENSIONS))
+            self.body.insert(0, Check(few, (), position))
         body = tuple(self.body)
         return Program(
             definition.name,
@@ -111,11 +129,36 @@ class _SpecReader:
             self.position,
             tuple(self.budget.warnings),
             self.budget.outside.unchanged,
+            tuple(self.inputs),
+            bool(self.budget.draws),
         )
 
+    def _waits_for_a_step(self, states: list[Stored]) -> bool:
+        """Whether one of a patch's states starts from what only its first step can see."""
+        firsts = {call("first", sympy.Symbol(state.name)) for state in states}
+        asks = any(
+            expression_of(s).has(*firsts) for s in walk(tuple(self.body)) if firsts
+        )
+        return asks or any(names_in(state.init) & {*self.leading} for state in states)
+
+    def _with_seed(self, conventions: Conventions) -> Conventions:
+        if SEED in (*self.leading, *self._declared()):
+            message = f"a spec that draws random numbers has the keyword `{SEED}`; rename this `{SEED}`"
+            raise SpecError(message, self.position)
+        doc = "the seed of the random numbers; by default torch's initial seed"
+        self.hyperparameters[SEED] = Hyperparameter(SEED, None, self.position, doc=doc)
+        star = [] if "*" in conventions.keywords.split() else ["*"]
+        keywords = " ".join([conventions.keywords, *star, SEED])
+        return dataclasses.replace(conventions, keywords=keywords)
+
+    def _declared(self) -> list[str]:
+        """The states and the inputs, by the names of their arguments."""
+        states = [state.name.partition("[")[0] for state in self.stored]
+        return states + [each.name for each in self.inputs]
+
     def _names(self) -> list[str]:
-        own = [name for name in assigned(tuple(self.body)) if "." not in name]
-        stored = [state.name for state in self.stored]
+        own = [name for name in assigned(tuple(self.body)) if name.isidentifier()]
+        stored = self._declared()
         return list(
             dict.fromkeys([*self.leading, *stored, *self.hyperparameters, *own])
         )
@@ -134,8 +177,9 @@ class _SpecReader:
                     arg, f"the base has no `{arg.arg}`{near} {self._listing()}"
                 )
         hyperparameters = signature.hyperparameters()
-        for arg in [a for a, _, _ in signature.stored] + signature.tree.args.kwonlyargs:
-            if arg.arg in taken:
+        arguments = signature.tree.args
+        for arg in [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]:
+            if arg.arg in taken and arg not in signature.plain:
                 raise source.error(
                     arg,
                     f"`{arg.arg}` clashes with a name of the base; rename it, or take it as a positional argument. {self._listing()}",
@@ -146,8 +190,10 @@ class _SpecReader:
         ):
             self._add_state(state)
         scope = Scope(source, signature.tree, prefix)
-        for name in inspect.signature(source.function).parameters:
-            scope.bound[name] = sympy.Symbol(name)
+        for passed in signature.inputs:
+            self._add_input(passed)
+        self.meanings = signature.names() | self.meanings
+        scope.bound |= {name: self.meanings[name] for name in signature.names()}
         reader = StatementReader(scope, self.budget)
         block = reader.body(signature.tree.body)
         for name, parts in reader.unpacked.items():
@@ -179,12 +225,26 @@ class _SpecReader:
             raise SpecError(message, state.position)
         self.stored.append(state)
 
+    def _add_input(self, passed: Passed) -> None:
+        keys = [
+            "self",
+            "closure",
+            "shared",
+            "step_with_inputs",
+            *KEYWORDS,
+            *self.hyperparameters,
+        ]
+        if passed.key in (*keys, *(each.key for each in self.inputs)):
+            message = f"the keyword {passed.key!r} is taken; give this input another"
+            raise SpecError(message, passed.position)
+        self.inputs.append(passed)
+
     def _patch(self, patch: Patch) -> str:
         """Puts a patch's equations in, and returns what its docstring says of it."""
         signature = Signature(patch.source)
         decorator = next(iter(signature.tree.decorator_list), signature.tree)
         base = self.definition.source.function.__name__
-        for name in (patch.after, *patch.replaces):
+        for name in (patch.name, patch.after, *patch.replaces):
             if reason := self.definition.conventions.unpatchable.get(name):
                 message = f"`{patch.name}` does not fit {base}: {reason}"
                 raise patch.source.error(decorator, message)
@@ -199,6 +259,10 @@ class _SpecReader:
             if name not in self.hyperparameters:
                 message = f"`{patch.name}` replaces `{name}`, which the base lacks. {self._listing()}"
                 raise patch.source.error(decorator, message)
+            if name in self.replaced:
+                message = f"`{patch.name}` replaces `{name}`, which `{self.replaced[name]}` has replaced already"
+                raise patch.source.error(decorator, message)
+            self.replaced[name] = patch.name
             self.body = [self._without(name, statement) for statement in self.body]
         self.body[place:place] = block
         self.patched_in.update(map(id, block))
@@ -218,7 +282,7 @@ class _SpecReader:
         return place
 
     def _known_after(self, block: list[Statement] | Block) -> set[str]:
-        known = {*self.leading, *self.hyperparameters, *(s.name for s in self.stored)}
+        known = {*self.leading, *self.hyperparameters, *self._declared()}
         for statement in block:
             if isinstance(statement, Equation):
                 known.add(statement.target)
@@ -243,6 +307,19 @@ class _SpecReader:
                 return with_expression(inner, expression_of(inner).xreplace(zero))
 
         return rewritten((statement,), zeroed)[0]
+
+    def _methods(self) -> tuple[Method, ...]:
+        definition, methods = self.definition, dict[str, Method]()
+        for patch in (None, *definition.patches):
+            for function in (patch or definition.conventions).methods:
+                method = self._method(Source.of(function))
+                if patch and method.name in methods:
+                    raise patch.source.error(
+                        patch.source.tree,
+                        f"`{patch.name}` adds the method `{method.name}`, which {definition.source.function.__name__} or an earlier patch has already",
+                    )
+                methods[method.name] = method
+        return tuple(methods.values())
 
     def _method(self, source: Source) -> Method:
         signature = Signature(source)
@@ -273,11 +350,26 @@ class _SpecReader:
                 f"the parameter is never updated; end with `{param} = {param} - ...`"
             )
             raise SpecError(message, self.position)
-        used = read(body) | set(assigned(body))
+        used = {name.partition("[")[0] for name in (*read(body), *assigned(body))}
         for state in self.stored:
-            if state.name not in used and not (state.is_mode and methods):
-                message = f"the state `{state.name}` is never used; use it or remove it"
+            name = state.name.partition("[")[0]
+            if name not in used and not (state.is_mode and methods):
+                message = f"the state `{name}` is never used; use it or remove it"
                 raise SpecError(message, state.position)
+        equations = {s.target: s for s in walk(body) if isinstance(s, Equation)}
+        for passed in self.inputs:
+            if passed.name in equations:
+                message = f"the input `{passed.name}` is read-only; use another name"
+                raise SpecError(message, equations[passed.name].position)
+            if passed.name not in used:
+                message = (
+                    f"the input `{passed.name}` is never used; use it or remove it"
+                )
+                raise SpecError(message, passed.position)
+        for statement in body:
+            if isinstance(statement, Equation) and statement.target == SKIP:
+                message = "`skip()` stands under a test, as in `if not isfinite(...):`"
+                raise SpecError(message, statement.position)
 
     def _check_conventions(self) -> None:
         name, conventions = self.definition.name, self.definition.conventions

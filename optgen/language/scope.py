@@ -11,10 +11,10 @@ from typing import Any
 import sympy
 
 from optgen import limits
-from optgen.errors import SpecError, SpecWarning, suggestion
+from optgen.errors import Position, SpecError, SpecWarning, suggestion
 from optgen.language import vocabulary
 from optgen.language.dependencies import Dependencies
-from optgen.language.expressions import SYMPY_FUNCTIONS
+from optgen.language.expressions import SYMPY_FUNCTIONS, call
 from optgen.language.source import Source
 
 
@@ -25,6 +25,12 @@ class Outer:
     value: Any
 
 
+def parts_of(name: str) -> sympy.Expr:
+    """What the name of a state with a part for each dimension stands for."""
+    symbols = (sympy.Symbol(f"{name}[{dim}]") for dim in range(limits.DIMENSIONS))
+    return call("parts", *symbols)
+
+
 @dataclass
 class Budget:
     """What all the functions of one spec share: its size, unique names and warnings."""
@@ -32,6 +38,10 @@ class Budget:
     statements: int = 0
     terms: int = 0
     depth: int = 0
+    draws: int = 0
+    """The calls of `rand` and `randn` so far."""
+    over_dimensions: Position | None = None
+    """The first loop over the parameter's dimensions."""
     labels: Counter[str] = field(default_factory=Counter)
     shown: set[str] = field(default_factory=set)
     """The names that the equations show, which a helper's must not look like."""

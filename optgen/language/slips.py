@@ -10,6 +10,7 @@ from optgen.language.expressions import split
 from optgen.language.liveness import live_before, stored_names
 from optgen.language.printing import display_name
 from optgen.language.program import (
+    SEED,
     Block,
     Check,
     Choice,
@@ -23,12 +24,13 @@ from optgen.language.program import (
     statements,
     walk,
 )
+from optgen.operations import MATRIX_OPERATIONS
 
 _TESTS = (
     "lt", "le", "gt", "ge", "eq", "ne", "is", "logical_not", "true", "false", "first",
-    "is_sparse", "is_tensor", "option",
+    "is_sparse", "is_tensor", "option", "given", "isfinite",
 )  # fmt: skip
-_VIEWS = ("transpose", "reshape", "leading")
+_VIEWS = [row.name for row in MATRIX_OPERATIONS.values() if row.is_view]
 _LEAVES = ("symbol", "number", "text")
 
 
@@ -60,6 +62,7 @@ def _unused_values(program: Program) -> Iterator[SpecWarning]:
     for body in _bodies(program):
         live_before(body, stored_names(program), read_at_all, asserts=True)
         needed |= live_before(body, stored_names(program), in_equations, asserts=False)
+    needed |= {SEED} if program.draws else set()
     for hyper in program.hyperparameters:
         if hyper.name not in needed:
             message = f"no equation reads the hyperparameter `{hyper.name}`; use it or remove it"
@@ -255,4 +258,6 @@ def _is_fact(expr: Expr) -> bool:
     op, args = split(expr)
     if op in _LEAVES:
         return op != "symbol"
-    return op in ("shape", "ndim", "numel", "machine_eps") or all(map(_is_fact, args))
+    return op in ("shape", "ndim", "numel", "machine_eps", "reduced_shape") or all(
+        map(_is_fact, args)
+    )

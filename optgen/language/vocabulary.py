@@ -8,9 +8,11 @@ from sympy import Expr
 import optgen
 from optgen.errors import SpecError
 from optgen.language.expressions import call, literal, python_value
+from optgen.language.expressions import split as split_call
 from optgen.runtime.core.keywords import TORCH_KEYWORDS
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
+SCOPES = ("group", "optimizer", "model")
 
 
 def _choice(value: Any, what: str, allowed: tuple[Any, ...]) -> Expr:
@@ -19,12 +21,25 @@ def _choice(value: Any, what: str, allowed: tuple[Any, ...]) -> Expr:
     return literal(value)
 
 
+def _whole(value: Any, what: str) -> Expr:
+    if type(python_value(literal(value))) is not int:
+        raise SpecError(f"{what} must be a whole number")
+    return literal(value)
+
+
+def _along(name: str, dim: Any, *operands: Any) -> Expr:
+    """An operation on columns, or on rows."""
+    rows = python_value(_choice(dim, "`dim`", (-1, -2))) == -2
+    return call(name, *operands, *[literal(dim)] * rows)
+
+
 def _reduction(name: str, x: Any, dim: Any, over: Any) -> Expr:
-    dims = python_value(literal(dim))
+    is_computed = literal(dim).free_symbols and split_call(literal(dim))[0] != "tuple"
+    dims = 0 if is_computed else python_value(literal(dim))
     several = dims if isinstance(dims, tuple) and dims else (dims,)
     if dims not in (None, "unit") and not all(type(d) is int for d in several):
         raise SpecError('`dim` must be a whole number, a tuple of them, or "unit"')
-    scope = _choice(over, "`over`", (None, "group", "optimizer"))
+    scope = _choice(over, "`over`", (None, *SCOPES))
     if dims is not None and python_value(scope) is not None:
         raise SpecError("a reduction takes `dim` or `over`, not both")
     return call(name, literal(x), literal(dim), scope)
@@ -60,9 +75,49 @@ def first(state: Any) -> Expr:
     return call("first", state)
 
 
+def old(x: Any) -> Expr:
+    """The parameter or a state, as the step found it."""
+    return call("old", x)
+
+
+def given(x: Any) -> Expr:
+    """Whether this `Input` was passed to the step."""
+    return call("given", x)
+
+
+def skip() -> Expr:
+    """Leaves the step out: nothing is stored, and it does not count."""
+    return call("skip")
+
+
+def isfinite(x: Any) -> Expr:
+    """Whether each element is neither infinite nor NaN."""
+    return call("isfinite", x)
+
+
+def rand(shape: Any, key: Any = None) -> Expr:
+    """Uniform numbers between 0 and 1. They change with `key`, by default the step count."""
+    return call("rand", literal(shape), literal(key))
+
+
+def randn(shape: Any, key: Any = None) -> Expr:
+    """Standard normal numbers; see `rand`."""
+    return call("randn", literal(shape), literal(key))
+
+
+def dims(p: Any) -> Expr:
+    """The parameter's dimensions, for `for dim in dims(p):`."""
+    return call("dims", p)
+
+
 def shape(p: Any) -> Expr:
     """The parameter's sizes, to index or unpack."""
     return call("shape", p)
+
+
+def reduced_shape(p: Any, dim: Any) -> Expr:
+    """The parameter's sizes with 1 at `dim`, as a reduction along that leaves them."""
+    return call("reduced_shape", p, literal(dim))
 
 
 def ndim(p: Any) -> Expr:
@@ -125,9 +180,80 @@ def argsort(row: Any) -> Expr:
     return call("argsort", row)
 
 
-def take(x: Any, order: Any) -> Expr:
-    """The columns of `x`, in an order that `argsort` gave."""
-    return call("take", x, order)
+def take(x: Any, order: Any, dim: Any = -1) -> Expr:
+    """The columns of `x`, or with `dim=-2` its rows, in an order that `argsort` gave."""
+    return _along("take", dim, x, order)
+
+
+def put(x: Any, order: Any, values: Any, dim: Any = -1) -> Expr:
+    """`x` with `values` in the places from which `take` would take."""
+    return _along("put", dim, x, order, literal(values))
+
+
+def split(x: Any, sizes: Any, dim: Any = 0) -> Expr:
+    """Parts of `x` along `dim`: of one size, or of a tuple of them."""
+    return call("split", x, literal(sizes), _whole(dim, "`dim`"))
+
+
+def concat(parts: Any, dim: Any = 0) -> Expr:
+    """A tuple of tensors, joined along `dim`."""
+    return call("concat", literal(parts), _whole(dim, "`dim`"))
+
+
+def permute(x: Any, dims: Any) -> Expr:
+    """`x` with its dimensions in another order."""
+    order = python_value(literal(dims))
+    whole = isinstance(order, tuple) and all(type(dim) is int for dim in order)
+    places = [dim + len(order) * (dim < 0) for dim in order] if whole else []
+    if not places or sorted(places) != list(range(len(places))):
+        raise SpecError("`permute` takes a tuple that names each dimension once")
+    return call("permute", x, literal(places))
+
+
+def blocks(x: Any, size: Any) -> Expr:
+    """A matrix as a stack of blocks, row by row, padded with zeros. `size` may be a pair."""
+    return call("blocks", x, literal(size))
+
+
+def unblocks(y: Any, shape: Any) -> Expr:
+    """The matrix of this shape that `blocks` made `y` of."""
+    return call("unblocks", y, literal(shape))
+
+
+def unfold(x: Any, dim: Any) -> Expr:
+    """`x` as a matrix with a row for each index along `dim`."""
+    return call("unfold", x, _whole(dim, "`dim`"))
+
+
+def fold(y: Any, dim: Any, shape: Any) -> Expr:
+    """The tensor of this shape that `unfold` made `y` of. One column fills them all."""
+    return call("fold", y, _whole(dim, "`dim`"), literal(shape))
+
+
+def triu(x: Any, diagonal: Any = 0) -> Expr:
+    """`x` with zeros below a diagonal."""
+    return call("triu", x, literal(diagonal))
+
+
+def diag(x: Any) -> Expr:
+    """A matrix's diagonal, as a row; or the diagonal matrix of a row or a column."""
+    return call("diag", x)
+
+
+def trace(x: Any) -> Expr:
+    """The sum of the diagonal, as a matrix of one element."""
+    return call("trace", x)
+
+
+def cholesky(x: Any) -> Expr:
+    """The lower triangular L with `x = L @ L.T`; NaN unless `x` is positive definite."""
+    return call("cholesky", x)
+
+
+def solve(a: Any, b: Any, triangular: Any = False) -> Expr:
+    """The x with `a @ x = b`. "upper" or "lower" reads only that triangle of `a`."""
+    kinds = (False, True, None, "upper", "lower")
+    return call("solve", a, b, _choice(triangular, "`triangular`", kinds))
 
 
 def eigh(x: Any) -> Expr:
@@ -146,5 +272,5 @@ def svd(x: Any) -> Expr:
 
 
 WORDS = frozenset(
-    name for name in optgen.__all__ if isinstance(globals().get(name), FunctionType)
+    name for name in optgen.NAMES if isinstance(globals().get(name), FunctionType)
 )

@@ -1,6 +1,7 @@
 """Measures rival optimizers on one set of parameters, and shows the results."""
 
 import dataclasses
+import functools
 import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optgen.checking.feeding import made_up_inputs
 from optgen.compiler import IMPLEMENTATIONS
 from optgen.errors import OptgenError
 from optgen.measuring.memory import peak_bytes, state_bytes
@@ -38,13 +40,17 @@ def ready(optimizer: Any) -> Any:
     return optimizer
 
 
+def stepper(optimizer: Any) -> Callable[[], Any]:
+    """Its `step`, with whatever inputs that takes."""
+    inputs = made_up_inputs(optimizer)
+    return functools.partial(optimizer.step, **inputs) if inputs else optimizer.step
+
+
 def _extra_bytes(make: Maker, params: list[Tensor]) -> int:
     """Over a new optimizer's first steps, so that scratch memory which it keeps counts."""
     optimizer = ready(make(params))
-    before = state_bytes(optimizer)
-    peak = peak_bytes(
-        lambda: [optimizer.step() for _ in range(3)], params[0].device.type
-    )
+    before, step = state_bytes(optimizer), stepper(optimizer)
+    peak = peak_bytes(lambda: [step() for _ in range(3)], params[0].device.type)
     return max(0, peak - (state_bytes(optimizer) - before))
 
 
@@ -60,10 +66,12 @@ def contest(
     optimizers, first, peaks = {}, {}, {}
     for name, make in rivals.items():
         optimizers[name] = ready(make(params))
-        first[name] = seconds(optimizers[name].step)
+        first[name] = seconds(stepper(optimizers[name]))
         peaks[name] = _extra_bytes(make, params) if memory else None
         progress()
-    times = alternate({name: each.step for name, each in optimizers.items()}, rounds)
+    times = alternate(
+        {name: stepper(each) for name, each in optimizers.items()}, rounds
+    )
     base = next(iter(times.values()))
     return [
         Measurement(

@@ -15,7 +15,7 @@ from typing import Any
 import sympy
 
 from optgen.errors import OptgenError, Position
-from optgen.language.declarations import Conventions, Peer, Shared, State
+from optgen.language.declarations import Conventions, Input, Peer, Shared, State
 from optgen.language.expressions import call, literal, split
 from optgen.language.program import (
     REQUIRED,
@@ -24,6 +24,7 @@ from optgen.language.program import (
     Equation,
     Hyperparameter,
     Method,
+    Passed,
     Program,
     Repeat,
     Stored,
@@ -33,8 +34,8 @@ FORMAT = 1
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
-        Check, Choice, Conventions, Equation, Hyperparameter, Method, Peer, Position,
-        Program, Repeat, Shared, State, Stored,
+        Check, Choice, Conventions, Equation, Hyperparameter, Input, Method, Passed,
+        Peer, Position, Program, Repeat, Shared, State, Stored,
     )
 }  # fmt: skip
 

@@ -4,6 +4,7 @@ Pickles name this module, so it keeps its place.
 """
 
 import inspect
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,9 @@ class Combined(torch.optim.Optimizer):
     ) -> None:
         self.optimizers = _by_name(optimizers, named)
         members = self.optimizers.values()
+        for member in members if len(members) > 1 else ():
+            _refuse_sums_over_the_model(member)
+        _warn_of_equal_seeds(list(members))
         super().__init__(
             [group for member in members for group in member.param_groups],
             _common_defaults([member.defaults for member in members]),
@@ -109,18 +113,36 @@ class Combined(torch.optim.Optimizer):
         if self.__steps:
             self.__steps.attach()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Steps each optimizer in turn, after `closure` if there is one."""
+    def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
+        """Steps each optimizer in turn, after `closure` if there is one. Each gets
+        those of the `inputs` that it declares."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         members = self.__ready_members()
-        for member in members[1:]:  # So that an error leaves no earlier one stepped.
-            rehearse(member)
-        for member in members:
-            member.step()
+        shares = list(zip(members, self.__shares_of(inputs, loss), strict=True))
+        for member, share in shares[
+            1:
+        ]:  # So that an error leaves no earlier one stepped.
+            rehearse(member, share)
+        for member, share in shares:
+            member.step(**share)
         return loss
+
+    def __shares_of(self, inputs: dict[str, Any], loss: Any) -> list[Any]:
+        """For each optimizer, its inputs. Tensors come in the order of the whole."""
+        declared = [
+            rule_of(x).inputs if isinstance(x, CoreOptimizer) else None
+            for x in self.optimizers.values()
+        ]
+        if unknown := inputs.keys() - {key for x in declared if x for key in x.keys}:
+            raise TypeError(f"none of these optimizers has an input {min(unknown)!r}")
+        groups = self.param_groups
+        return [
+            x.with_loss(x.by_parameter(inputs, groups), loss) if x else {}
+            for x in declared
+        ]
 
     def step_in_backward(self, accumulate: int = 1) -> BackwardSteps:
         """From now on, every `accumulate`-th `backward()` steps each parameter and
@@ -139,7 +161,7 @@ class Combined(torch.optim.Optimizer):
         ours = (x for x in self.optimizers.values() if isinstance(x, CoreOptimizer))
         return {p: route for member in ours for p, route in member.routes().items()}
 
-    def inspect(self, p: Tensor) -> Inspection:
+    def inspect(self, p: Tensor, **inputs: Any) -> Inspection:
         """What the next step would compute for `p`, by name. It changes nothing."""
         self.__ready_members()
         member = self.__member_of(p)
@@ -147,7 +169,10 @@ class Combined(torch.optim.Optimizer):
             raise TypeError(
                 f"this parameter's {type(member).__name__} is not a generated optimizer"
             )
-        inspection: Inspection = member.inspect(p)  # type: ignore[attr-defined]
+        share = self.__shares_of(inputs, None)[
+            [*self.optimizers.values()].index(member)
+        ]
+        inspection: Inspection = member.inspect(p, **share)  # type: ignore[attr-defined]
         return inspection
 
     def full_precision(self, p: Tensor) -> Tensor:
@@ -280,6 +305,28 @@ def _by_name(
     if not found:
         raise ValueError("Combined needs at least one optimizer")
     return found
+
+
+def _refuse_sums_over_the_model(member: torch.optim.Optimizer) -> None:
+    if isinstance(member, CoreOptimizer):
+        rule = rule_of(member)
+        scopes = {total.over for total in rule.totals}
+        if "model" in scopes or rule.skips and "optimizer" in scopes:
+            raise ValueError(
+                f"{rule.name} has a sum over the whole model, but in a Combined it would see "
+                "only its own parameters; clip or skip before `step()`, or use one optimizer"
+            )
+
+
+def _warn_of_equal_seeds(members: list[torch.optim.Optimizer]) -> None:
+    drawing = (x for x in members if isinstance(x, CoreOptimizer) and rule_of(x).draws)
+    seeds = [seed for x in drawing for seed in {g["seed"] for g in x.param_groups}]
+    if len(set(seeds)) < len(seeds):
+        warnings.warn(
+            "each optimizer counts its parameters from 0, so two with one seed draw the "
+            "same random numbers; give each its own `seed`",
+            stacklevel=3,
+        )
 
 
 def _common_defaults(each: list[Group]) -> Group:

@@ -54,7 +54,7 @@ class Agreement:
 def agreement(traits: Traits) -> Agreement | None:
     algorithm, numbers = traits.algorithm, Numbers(traits)
     keys, inputs = [], []
-    for slot in traits.shared:
+    for slot in (each for each in traits.shared if not each.per_group):
         for value in algorithm.shared_inputs(slot).values():
             keys.append(slot.stored.key)
             inputs.append(value)

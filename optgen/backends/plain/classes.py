@@ -10,9 +10,9 @@ from optgen.backends.plain.documenting import class_docstring
 from optgen.backends.plain.functions import method_source
 from optgen.backends.plain.numbers import Numbers
 from optgen.backends.plain.states import NOT_HALF, Allocation, dtype_of
-from optgen.backends.plain.traits import KEYWORDS, Traits
+from optgen.backends.plain.traits import KEYWORDS, Traits, names_read
 from optgen.backends.templates import render
-from optgen.ir.nodes import TRUE
+from optgen.ir.nodes import TRUE, make
 
 _WIDEST_DISPLAY = 69
 """A longer dict gets a line for each entry."""
@@ -115,6 +115,11 @@ def _batch_key(traits: Traits) -> list[str]:
         key.append("param.shape")
     elif "ndim" in ops:
         key.append("param.ndim")
+    key += [
+        f"param in inputs[{x.key!r}]" for x in traits.algorithm.tensor_inputs.values()
+    ]
+    if any(map(traits.algorithm.differs_within_a_batch, traits.algorithm.skips)):
+        key.append("id(param)")
     if "is_sparse" in ops:
         key.append("param.grad.is_sparse")
     for slot in traits.number_states:
@@ -125,6 +130,23 @@ def _batch_key(traits: Traits) -> list[str]:
             else f"float(state.get({name}, 0))"
         )
     return key
+
+
+def _group_starts(traits: Traits) -> list[str]:
+    """Lines that give a new group the numbers of its own that it was not `given`."""
+    numbers, lines = Numbers(traits, "param_group"), []
+    for slot in (each for each in traits.shared if each.per_group):
+        key = slot.stored.key
+        lines += [
+            f"if {key!r} not in given:",
+            f"    param_group[{key!r}] = {numbers(slot.init).text}",
+        ]
+    if traits.program.draws:
+        lines += [
+            'if param_group["seed"] is None:',
+            '    param_group["seed"] = _default_seed()',
+        ]
+    return [*numbers.lines(), *lines]
 
 
 def class_source(traits: Traits, class_name: str) -> str:
@@ -143,7 +165,9 @@ def class_source(traits: Traits, class_name: str) -> str:
         doc=class_docstring(traits.program, traits.only),
         **_constructor(traits),
         parameter_checks=_checks(traits, "parameter"),
-        step_checks=_checks(traits, "step"),
+        step_checks=(step_checks := _checks(traits, "step")),
+        checks_read=names_read(step_checks),
+        t=traits.names().of(make("step"), ""),
         agreement=agreement(traits),
         allocation=allocation.lines,
         allocates_in_step=is_short and not traits.program.conventions.eager_state,
@@ -152,7 +176,10 @@ def class_source(traits: Traits, class_name: str) -> str:
         own_dtypes={key: dtype for key, dtype in dtypes.items() if dtype},
         only_half=set(dtypes.values()) == {NOT_HALF},
         number_keys=[slot.stored.key for slot in traits.number_states],
-        shared_keys=[slot.stored.key for slot in algorithm.slots if slot.shared],
+        shared_keys=[
+            s.stored.key for s in algorithm.slots if s.shared and not s.per_group
+        ],
+        group_starts=_group_starts(traits),
         batch_key=_batch_key(traits),
         methods=[method_source(traits, method) for method in algorithm.methods],
     )

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from optgen.backends.code import Code, fill, indented, python_tuple, use_counts
-from optgen.backends.graph import GraphWriter
+from optgen.backends.graph import GraphWriter, changes_rank
 from optgen.backends.names import Names
 from optgen.backends.plain import forms
 from optgen.backends.plain.forms import Form, Rank
@@ -91,6 +91,10 @@ class ExpressionWriter(GraphWriter):
         products = [arg for arg in node.args if arg.op in ("mul", "matmul")]
         if fused and not any(product in self.known for product in products):
             return call("_addmm", *map(self.code, fused.args))
+        if node.op == "entry":
+            return call("_entry", *map(self.code, node.args))
+        if node.op in ("stream", "draw", "draw_matrix"):
+            return self.draw(node)
         if self.form(node).is_number:
             return self.numbers.arithmetic(node, list(map(self.code, node.args)))
         if node.op in OPERATIONS:
@@ -112,6 +116,20 @@ class ExpressionWriter(GraphWriter):
         if node.op == "tuple":
             return Code(python_tuple(self.code(arg).text for arg in node.args))
         return self._matrix_operation(node)
+
+    def draw(self, node: Node) -> Code:
+        if node.op == "stream":
+            seed, key = map(self.code, node.args)
+            params = "params" if self.lists else "[param]"
+            dims = ["dims"] if self.lists and self.traits.shaped else []
+            return call(
+                "_stream", params, "positions", seed, key, str(node.attr[0]), *dims
+            )
+        words = list(map(self.code, node.args[:3]))
+        if node.op == "draw":
+            return call("_draw_like", self.p, *words, str(node.attr))
+        sizes = self.numbers.sizes(node.args[3])
+        return call("_draw_matrix", *words, sizes, str(node.attr), "dtype")
 
     def _operand_code(self, node: Node) -> Code:
         if node.kind is Kind.HOST and node.type is Type.BOOL:
@@ -191,7 +209,7 @@ class ExpressionWriter(GraphWriter):
         )
 
     def _reduction(self, node: Node) -> Code:
-        (op, dim), (operand,) = node.attr, node.args
+        (op, dim), (operand, *computed) = node.attr, node.args
         x = self.code(operand)
         function = "torch.linalg.vector_norm" if op == "norm" else f"torch.{op}"
         if dim is None:
@@ -202,7 +220,8 @@ class ExpressionWriter(GraphWriter):
             x = call("_stack", x, "dims")
         if dim not in (-1, -2) or not self.is_matrix(operand):
             ndim = f"{self.numbers.shaped_like}.ndim"
-            return call("_along", function, x, repr(dim), ndim)
+            along = self.numbers.whole(computed[0]) if computed else repr(dim)
+            return call("_along", function, x, along, ndim)
         if op == "norm":
             return call(function, x, f"dim={dim}", "keepdim=True")
         return method(x, f"{op}(dim={dim}, keepdim=True)")
@@ -261,6 +280,13 @@ class ExpressionWriter(GraphWriter):
             return call(f"_{op}", self._matrix(first))
         if op == "argsort":
             return call("_argsort", self.code(first))
+        if op not in ("cast", "leading", "reshape"):
+            code = call(f"_{op}", *map(self.code, node.args))
+            return (
+                call("_restacked", code, "dims")
+                if self.lists and changes_rank(node)
+                else code
+            )
         x, second = self.code(first), node.args[1]
         if op == "cast":
             return method(x, f"to(torch.{second.attr})")

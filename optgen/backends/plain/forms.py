@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from optgen.ir.nodes import Kind, Node
-from optgen.operations import DECOMPOSITIONS, OPERATIONS
+from optgen.operations import MATRIX_OPERATIONS, OPERATIONS
 
 WORKING = "working"
 """Stands for the dtype of the arithmetic: float32 or float64."""
@@ -59,24 +59,28 @@ def form_of(node: Node, known: dict[Node, Form]) -> Form:
         return Form()
     args = [form_of(arg, known) for arg in node.args]
     if node.kind is Kind.SCALAR:
-        return Form(node.op in OPERATIONS and all(arg.is_number for arg in args))
+        arithmetic = node.op in OPERATIONS or node.op == "entry"
+        return Form(arithmetic and all(arg.is_number for arg in args))
     if node.op in OPERATIONS:
         return _elementwise(node, args)
     if node.op in ("lift", "eye"):
         return Form(False, Rank.MATRIX if node.op == "eye" else Rank.UNKNOWN, WORKING)
-    first = args[0]
-    if node.op == "matmul":
-        return Form(False, Rank.MATRIX, _common_dtype(args))
-    if node.op in ("transpose", "take", *DECOMPOSITIONS):
+    if node.op == "draw_matrix":
+        return Form(dtype=WORKING)
+    first, row = args[0], MATRIX_OPERATIONS.get(node.op)
+    if row and row.tensors != 1 and node.op != "take":
+        tensors = args[: len(args) - len(row.hoisted)]
+        first = Form(dtype=_common_dtype(tensors))
+    if row and row.rank not in ("same", "sizes"):
         return first._replace(rank=Rank.MATRIX)
     if node.op == "cast":
         return first._replace(dtype=node.args[1].attr)
     if node.op == "argsort":
         return first._replace(dtype=WORKING if first.dtype == WORKING else None)
-    if node.op == "reshape":
-        sizes = node.args[1]
+    if row and row.rank == "sizes":
+        sizes = node.args[-1]
         rank = Rank.MATRIX if len(sizes.args) > 1 else Rank.UNKNOWN
-        return first._replace(rank=Rank.LIKE_PARAM if sizes.op == "shape" else rank)
+        return first._replace(rank=Rank.LIKE_PARAM if sizes.op != "tuple" else rank)
     return first
 
 

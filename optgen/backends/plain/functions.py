@@ -30,6 +30,9 @@ def step_function(traits: Traits, implementation: str) -> str:
         numbers=numbers.lines(),
         numbers_vary=bool(names_read(numbers.lines()) & {"param", "new"}),
         states=states,
+        inputs={
+            writer.variable(x): each.key for x, each in algorithm.tensor_inputs.items()
+        },
         equations=equations,
         reads_gradient=algorithm.grad in traits.variables_read,
         used=names_read([*numbers.lines(), *equations]),

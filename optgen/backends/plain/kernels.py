@@ -58,8 +58,8 @@ class KernelSource:
 
 def _stays_outside(node: Node) -> bool:
     """Whether a kernel must be given this value, as torch computes it from tensors."""
-    if node.op == "spread":
-        return node.args[0].kind is Kind.SHAPED
+    if node.op in ("spread", "draw"):
+        return node.op == "draw" or node.args[0].kind is Kind.SHAPED
     inside = postorder([node], tensor_args)
     return node.kind is Kind.SCALAR and any(n.kind > Kind.SCALAR for n in inside)
 
@@ -100,7 +100,10 @@ class FusedWriter(StatementWriter):
             atom for slot in self.algorithm.slots for atom in atoms(slot.exists)
         }
         tested = atoms(self.algorithm.guards.of(step.test))
-        can_choose = self.is_switch(step.test) or deciding.isdisjoint(tested)
+        may_be_absent = not deciding.isdisjoint(tested) or not reads(
+            (step,)
+        ).isdisjoint(self.algorithm.tensor_inputs)
+        can_choose = self.is_switch(step.test) or not may_be_absent
         return can_choose and all(map(self._fits_kernel, step.then + step.otherwise))
 
     def _split(self, step: Step) -> list[Step]:
@@ -194,9 +197,9 @@ class FusedWriter(StatementWriter):
         number = f"_{len(self.kernels) + 1}" if self.kernels else ""
         title = f"{self.traits.prefix}_kernel{number}"
         optional = {
-            self.variable(s.variable)
-            for s in self.algorithm.tensor_slots
-            if s.exists is not TRUE
+            self.variable(variable)
+            for variable, exists in self.algorithm.operands.items()
+            if exists is not TRUE
         }
         arguments = [
             f"{n}: {'Any' if n in optional else 'Tensor'}" for n in written + read

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Collection, Sequence
 
 from optgen import limits, runtime_index
+from optgen.backends.plain.borrowing import borrowed_helpers
 from optgen.backends.plain.classes import class_source
 from optgen.backends.plain.functions import step_function
 from optgen.backends.plain.refusals import refuse_uneven_sums
@@ -11,7 +12,6 @@ from optgen.backends.plain.traits import Traits
 from optgen.backends.templates import render
 from optgen.errors import OptgenError
 from optgen.ir.algorithm import Algorithm
-from optgen.ir.nodes import TRUE
 
 PLAIN_IMPLEMENTATIONS = ("single", "foreach", "fused")
 PLAIN_IMPORTS = {
@@ -21,6 +21,7 @@ PLAIN_IMPORTS = {
     "torch": "",
     "Callable": "collections.abc",
     "Iterable": "collections.abc",
+    "Sequence": "collections.abc",
     "SimpleNamespace": "types",
     "Any": "typing",
     "NamedTuple": "typing",
@@ -69,13 +70,14 @@ def _helpers(code: str, specs: Sequence[Traits], only: Sequence[str]) -> list[st
         simple_totals=all(spec.simple_totals for spec in specs),
         casts=any(spec.casts for spec in specs),
         broadcasts=any(spec.algorithm.small_slots for spec in specs),
-        optional=any(slot.exists is not TRUE for spec in specs for slot in spec.states),
+        optional=any(spec.may_lack_tensors for spec in specs),
     )
     lines, sources = library.split("\n"), {}
     for node in ast.parse(library).body:
         assert isinstance(node, ast.FunctionDef | ast.ClassDef)
         start = min(part.lineno for part in [node, *node.decorator_list])
         sources[node.name] = "\n".join(lines[start - 1 : node.end_lineno])
+    sources |= borrowed_helpers()
     needed: set[str] = set()
     pending = [code]
     while pending:

@@ -9,7 +9,7 @@ from optgen.ir import build
 from optgen.ir.guards import condition
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, const, make, postorder
 from optgen.language.printing import INFIX
-from optgen.language.program import REQUIRED
+from optgen.language.program import REQUIRED, SEED
 
 _HELPERS = {
     "div": "_divide",
@@ -125,14 +125,15 @@ class Numbers:
         divides = node.op in ("floor_divide", "remainder") and self.ranges.is_safe(node)
         if divides or node.op in _KEEP_WHOLE:
             return all(map(self._is_whole, node.args))
-        return node.op in ("size", "numel", "ndim")
+        return node.op in ("size", "numel", "ndim", "length")
 
     def _entry(self, name: str) -> str:
         return f"{self.group}[{name!r}]" if self.group else name
 
     def _holds_numbers(self, name: str) -> bool:
         default = self._hypers[name].default
-        if name in self.traits.nullable or not self.ranges.checked:
+        is_seed = name == SEED and self.traits.program.draws
+        if name in self.traits.nullable or is_seed or not self.ranges.checked:
             return False
         if default is REQUIRED:
             return name in self.traits.used_as_numbers
@@ -157,7 +158,8 @@ class Numbers:
             return False
         whole = node.args[0]
         tested = make("equals", whole, attr=None, type=Type.BOOL)
-        return whole.attr[1] == "tuple" and tested not in self.traits.nodes
+        is_fixed = whole.attr[0] not in self.traits.algorithm.tables
+        return whole.attr[1] == "tuple" and is_fixed and tested not in self.traits.nodes
 
     def _part(self, node: Node) -> Code:
         name, _, length = node.args[0].attr
@@ -186,6 +188,10 @@ class Numbers:
             return literal(node)
         if op == "hyper":
             return self._hyper(node.attr[0])
+        if op == "reduced_shape":
+            return Code(f"_with_one({self(args[0]).text}, {self.whole(args[1])})")
+        if op == "length":
+            return Code(f"len({self(args[0]).within(2)} or ())")
         if op == "truth":
             return self(args[0])
         if op == "number":
@@ -202,6 +208,8 @@ class Numbers:
             return self._equals(
                 args[0], "!=" if isinstance(args[0].attr, str) else "is not"
             )
+        if op == "logical_not" and args[0].op == "given" and args[0] not in self.named:
+            return Code(self(args[0]).text.replace(" in ", " not in ", 1), _COMPARISON)
         if op == "size":
             return self._size(args[1])
         if op == "logical_or" and (member := self._membership(node, "in")):
@@ -258,6 +266,13 @@ class Numbers:
             return Code(self.names.of(node, self.traits.program.step))
         if node.op == "first":
             return Code(f"{node.attr!r} in new", _COMPARISON)
+        if node.op == "input":
+            return Code(f"inputs.get({node.attr!r}, math.nan)")
+        if node.op == "given":
+            tensors = [x.key for x in self.traits.algorithm.tensor_inputs.values()]
+            if node.attr in tensors:
+                return Code(f"param in inputs[{node.attr!r}]", _COMPARISON)
+            return Code(f"{node.attr!r} in inputs", _COMPARISON)
         if node.op in ("mode", "option"):
             return Code(self.option(node.attr))
         facts = {

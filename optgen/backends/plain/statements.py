@@ -11,10 +11,17 @@ from optgen.backends.plain.expressions import ExpressionWriter, call, method
 from optgen.backends.plain.forms import Form, Rank
 from optgen.backends.plain.numbers import Numbers
 from optgen.ir import build
-from optgen.ir.nodes import Kind, Node, Type
+from optgen.ir.nodes import ONE, ZERO, Kind, Node, Type
 from optgen.ir.stages import from_kernel
-from optgen.ir.statements import Body, Branch, Let, Note, Step, live_after_each
-from optgen.operations import DECOMPOSITIONS
+from optgen.ir.statements import (
+    Body,
+    Branch,
+    Let,
+    Note,
+    Step,
+    live_after_each,
+)
+from optgen.operations import DECOMPOSITIONS, MATRIX_OPERATIONS
 
 _FIRST_BINDING = re.compile("\0(.*?)\0")
 """Marks a place for an annotation. Users' text reaches the code only with escapes."""
@@ -24,10 +31,11 @@ def may_be_view(node: Node) -> bool:
     """Whether the result of `node` may share the memory of an operand."""
     if node.op == "cast":
         return node.args[1].attr not in ("bfloat16", "float16")
-    views = ("whole", "spread", "lift", "fit", "reshape", "transpose", "leading")
     if node.op == "result":
         return node.args[0].op not in DECOMPOSITIONS
-    return node.op in (*views, "where", "loop")
+    if node.op in MATRIX_OPERATIONS:
+        return MATRIX_OPERATIONS[node.op].is_view
+    return node.op in ("whole", "spread", "lift", "fit", "where", "loop")
 
 
 def without_echoes(lines: list[str]) -> list[str]:
@@ -49,7 +57,9 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
             elif slot.variable.kind is Kind.SHAPED:
                 own = (
                     Rank.MATRIX
-                    if slot.sizes and len(slot.sizes.args) > 1
+                    if slot.sizes
+                    and slot.sizes.op == "tuple"
+                    and len(slot.sizes.args) > 1
                     else Rank.UNKNOWN
                 )
                 rank = own if slot.sizes else Rank.LIKE_PARAM
@@ -90,9 +100,26 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
 
     def _let(self, let: Let, live: frozenset[Node]) -> None:
         self.assigning, self.carried = let.target, {}
+        if self.algorithm.is_skip(let.value):
+            return self._skip(let.value.args[0])
         self._is_number = self.form(let.value).is_number
         super()._let(let, live)
         self.forms[let.target] = self.form(let.value)
+
+    def _skip(self, flag: Node) -> None:
+        """Only parameters that agree in this share a call."""
+        self.known = {}
+        lines = [
+            f"skipped.{'extend(params)' if self.lists else 'append(param)'}",
+            "return",
+        ]
+        if flag is not ONE:
+            test = flag.args[0] if flag.args[1:] == (ONE, ZERO) else flag
+            code = self.code(test)
+            if self.lists and not self.form(test).is_number:
+                code = method(code, "any()")
+            lines = [f"if {code.text}:", *indented(lines)]
+        self.lines += lines
 
     def _branch(self, branch: Branch, live: frozenset[Node]) -> None:
         outer, before = self.lines, (self.borrowed, self.forms, self.bound)
@@ -168,7 +195,10 @@ class StatementWriter(InPlaceWriter, ExpressionWriter):
 
     def _tensor(self, node: Node) -> Argument:
         outer, self._outlives_operands = self._outlives_operands, True
-        operand = super()._tensor(node)
+        if node.op == "draw":
+            operand = self._new_result(self.draw(node).text)
+        else:
+            operand = super()._tensor(node)
         self._outlives_operands = outer
         return operand
 

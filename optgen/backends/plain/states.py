@@ -32,6 +32,7 @@ class Access:
     """Its tensor, in terms of `state` and `param`; None where the state is absent."""
     optional: bool
     changes: bool
+    per_group: bool
     aliased: bool
     """Whether another state ends as a view of it, so that it must be read as a copy."""
 
@@ -74,6 +75,7 @@ def accesses(writer: ExpressionWriter) -> list[Access]:
                 stored=_stored(slot),
                 optional=slot.exists is not TRUE,
                 changes=algorithm.results[variable] is not variable,
+                per_group=slot.per_group,
                 aliased=variable in aliased and variable.kind is not Kind.PARAM,
             )
         )
@@ -187,7 +189,11 @@ class Allocation:
             lines.append(
                 "dtype = torch.promote_types(param.dtype.to_real(), torch.float32)"
             )
-        if any(node is algorithm.param or node.op == "spread" for node in nodes):
+        if any(node.op == "stream" for node in nodes):
+            lines.append("positions = _positions(self.param_groups)")
+        if any(
+            node is algorithm.param or node.op in ("spread", "draw") for node in nodes
+        ):
             lines.append(f"[{writer.p}] = _load([param], param)")
         if algorithm.grad in nodes:
             g = writer.variable(algorithm.grad)

@@ -28,8 +28,8 @@ KEYWORDS = ("maximize", "foreach", "fused", "implementation")
 """The common keywords that a plain class takes."""
 _LOCALS = """group param params state states stored keys dtype dims new shared grads
 originals results defaults self implementation foreach fused maximize state_dtype given
-entries ready""".split()
-_GLOBALS = "torch math copy functools Any Callable Iterable NamedTuple SimpleNamespace Tensor".split()
+entries ready inputs positions skipped before""".split()
+_GLOBALS = "torch math copy functools Any Callable Iterable NamedTuple Sequence SimpleNamespace Tensor".split()
 
 
 def _values(body: Body) -> Iterator[Node]:
@@ -79,16 +79,30 @@ class Traits:
         self.firsts = {node.attr for node in algorithm.nodes if node.op == "first"}
         """The keys of the states about which the spec asks `first`."""
         self.reach = algorithm.reach
-        self.totals = bool(algorithm.flow.totals)
-        sites = algorithm.flow.totals
+        sites = [x for x in algorithm.flow.totals if x not in algorithm.skips]
+        self.totals = bool(sites)
+        kinds = {algorithm.totals[site.attr] for site in sites}
+        wanted = {
+            "inputs": program.inputs,
+            "positions": "stream" in ops,
+            "skipped": algorithm.skips,
+        }
+        self.extras = [name for name, is_wanted in wanted.items() if is_wanted]
+        """Further locals of `step`, which its functions take."""
+        self.may_lack_tensors = bool(algorithm.tensor_inputs) or any(
+            slot.exists is not TRUE for slot in self.states
+        )
         in_step = len(sites) == 1 or all(site.args[1] is TRUE for site in sites)
-        self.simple_totals = in_step and set(algorithm.totals) <= {("sum", "optimizer")}
+        self.simple_totals = in_step and kinds <= {
+            ("sum", "optimizer"),
+            ("sum", "model"),
+        }
         """Whether all parameters that wait at once wait for one sum."""
-        self.reduces = self.reach != "element" or self.totals
+        self.reduces = self.reach != "element" or self.totals or "draw" in ops
         self.needs_elements = self.reduces or not ops.isdisjoint(SHAPE_FACTS)
         """Whether a parameter with no elements must be passed over."""
         may_keep_nothing = all(slot.exists is not TRUE for slot in self.states)
-        heavy = self.reduces or self.step or self.sparse == "only"
+        heavy = self.reduces or self.extras or self.step or self.sparse == "only"
         self.light = may_keep_nothing and not (heavy or algorithm.small_slots)
         """Whether a step may be so few operations that a call for each parameter shows."""
         self.group_keys = (
@@ -100,7 +114,12 @@ class Traits:
         """Identifiers for one function. The spec's arguments have the first choice."""
         algorithm, names = self.algorithm, Names(reserved=[*_LOCALS, *_GLOBALS])
         stored = [s.variable for s in algorithm.tensor_slots + algorithm.small_slots]
-        for variable in (algorithm.param, algorithm.grad, *stored):
+        for variable in (
+            algorithm.param,
+            algorithm.grad,
+            *stored,
+            *algorithm.tensor_inputs,
+        ):
             names.of(variable, variable.attr[0])
         names.of(make("step"), self.program.step)
         for hyper in self.program.hyperparameters:
@@ -146,20 +165,17 @@ class Traits:
     def _follows_from(self, slot: Slot, numbers: set[Node]) -> bool:
         sources = postorder([self.algorithm.results[slot.variable]], tensor_args)
         return all(
-            node in numbers if node.op == "var" else node.op != "total"
+            node in numbers if node.op == "var" else node.op not in ("total", "stream")
             for node in sources
         ) and all(node.kind <= Kind.SCALAR for node in sources)
 
     @functools.cached_property
     def least_dims(self) -> int:
         """The fewest dimensions to which a stack must pad each parameter's values."""
-        counts = [2, *(len(slot.sizes.args) for slot in self.states if slot.sizes)]
-        for node in self.algorithm.nodes:
-            if node.op == "reshape":
-                counts.append(len(node.args[1].args))
-            elif node.op == "reduce" and isinstance(node.attr[1], int):
-                counts.append(-node.attr[1])
-        return max(counts)
+        dims = (n.attr[1] for n in self.algorithm.nodes if n.op == "reduce")
+        return max(
+            [self.algorithm.least_rank, *(-dim for dim in dims if isinstance(dim, int))]
+        )
 
 
 def declared(slot: Slot) -> State:

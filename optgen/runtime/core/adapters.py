@@ -5,6 +5,7 @@ are dense and in one order of memory, and then copies the results back.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,8 +21,12 @@ Runner = Callable[[Job], Steps | None]
 
 
 def needs_row_major(rule: Rule, storages: Iterable[Storage | None]) -> bool:
-    """Axes, and the blocks of a storage, follow the order of the indices."""
-    return rule.shaped or any(storage and storage.blockwise for storage in storages)
+    """Axes, random numbers and the blocks of a storage follow the order of the indices."""
+    return (
+        rule.shaped
+        or rule.draws
+        or any(storage and storage.blockwise for storage in storages)
+    )
 
 
 def conforms(tensor: Tensor, p: Tensor, row_major: bool) -> bool:
@@ -57,7 +62,7 @@ def with_conforming_strides(run: Runner, job: Job) -> Steps:
         data, extra = column(old.data, old.is_written), old.extra
         if extra and not old.storage.blockwise:
             extra = column(extra, old.is_written)
-        stand_ins.append(Operand(old.index, old.storage, data, extra))
+        stand_ins.append(replace(old, data=data, extra=extra))
     yield from run(job.adapted_to(stand_ins)) or ()
     for tensor, stand_in in written:
         tensor.copy_(stand_in)

@@ -88,6 +88,8 @@ def _in_our_layout(rule: Rule, saved: Any, group: Group, p: Tensor) -> Entry:
     if not isinstance(saved, dict):
         raise TypeError(f"a parameter's state is a {type(saved).__name__}, not a dict")
     rule.formats.check_saved(rule.like_param, saved, group)
+    own = {info.key for info in rule.states}
+    rule.peer.check({key: x for key, x in saved.items() if key not in own})
     entry = rule.peer.entry(saved, group, p) if saved else {}
     return entry | rule.formats.unpacked(rule.like_param, entry)
 

@@ -17,9 +17,9 @@ from .job import GroupStep, Job, Unbuildable
 from .options import holds_tensor, with_numbers
 from .planning import Plan
 from .rule import Rule
-from .scalars import Value, widest_dtype
+from .scalars import Value
+from .shared import shared_numbers, store_shared
 from .terms import Entry, Group
-from .torch_private import is_fake
 from .uploads import graph_module, moved
 
 State = MutableMapping[Any, Any]
@@ -69,7 +69,7 @@ class Engine:
                 skip = found_inf.reshape(()) != 0
             elif found_inf.item():
                 return
-        new_shared: dict[str, Value] = {}
+        new_shared: dict[tuple[str, int | None], Value] = {}
         jobs: list[Job] = []
         fresh: list[tuple[GroupRequest, Plan, list[Job]]] = []
         numbered = list(enumerate(requests))
@@ -78,8 +78,11 @@ class Engine:
                 continue
             device = request.params[0].device
             settings = self._settings(request.group, device, grad_scale)
-            shared = _shared_on(device, rule, groups[0]) if rule.shared else {}
-            step = GroupStep(number, *settings, skip, shared, new_shared)
+            step = GroupStep(number, *settings, skip, {}, new_shared)
+            if rule.shared:
+                step.shared.update(
+                    shared_numbers(rule, groups[0], request.group, device)
+                )
             entries = _entries_of(state, request.params)
             plan = plans.get(request.positions[0])
             found = plan.jobs_again(request, entries, step) if plan else None
@@ -100,8 +103,10 @@ class Engine:
         if rule.shared_inputs:
             by_number = {job.step.number: job.step.group for job in jobs}
             rule.check_groups_agree(list(by_number.values()))
-        if skip is not None and _overflows_a_first_step(jobs, skip):
-            return
+        # A skipped step must leave no new state, so a first one reads the flag back.
+        if skip is not None and any(plan.allocates for _, plan, _ in fresh):
+            if not skip.is_meta and skip.item():
+                return
         try:
             for job in jobs:
                 job.batch.implementation.prepare(job)
@@ -115,17 +120,22 @@ class Engine:
         if rehearsal:
             return
 
+        before: dict[Tensor, Entry] = {}
         for request, plan, found in fresh:
+            for p in request.subset(list(plan.changes)).params if rule.skips else ():
+                before[p] = dict(state.get(p, ()))
             self._adopt(request, plan, found, state)
             if plan.is_reusable:
                 plans[request.positions[0]] = plan
             else:
                 plans.pop(request.positions[0], None)
         self._run(jobs, groups)
+        if rule.skips:
+            jobs = _without_skipped(jobs, state, before)
         for job in jobs:
             job.count()
-        if rule.shared and jobs:
-            _share(jobs[0].step.shared | new_shared, groups, jobs[0])
+        if rule.shared:
+            store_shared(rule, groups, jobs)
         for request, plan, _ in fresh:
             if plan.repeated:
                 self.step(
@@ -215,34 +225,19 @@ def _entries_of(state: State, params: list[Tensor]) -> list[Entry]:
     return [state.get(p, _NO_ENTRY) for p in params]
 
 
-def _overflows_a_first_step(jobs: list[Job], skip: Tensor) -> bool:
-    """A skipped step must leave no new state, so such a step reads the flag back."""
-    allocates = any(job.facts.new for job in jobs)
-    return allocates and not skip.is_meta and bool(skip.item())
-
-
-def _shared_on(device: torch.device, rule: Rule, group: Group) -> dict[str, Value]:
-    shared = {}
-    for info in rule.shared:
-        x = group[info.key]
-        shared[info.key] = x if type(x) in (float, bool) else moved(x, device)
-    return shared
-
-
-def _share(values: dict[str, Value], groups: Sequence[Group], job: Job) -> None:
-    """Shared numbers are kept as floats, unless reading them would wait for a device,
-    or a captured graph must change them."""
-    capturable, device = job.step.group.get("capturable"), job.batch.device
-    for key, value in values.items():
-        if capturable and type(value) in (float, int):
-            value = torch.full((), value, dtype=widest_dtype(device), device=device)
-        if isinstance(value, Tensor):
-            value, kept = value.reshape(-1)[0].detach(), groups[0][key]
-            if value.is_cpu and not (capturable or is_fake(value)):
-                value = value.item()
-            elif isinstance(kept, Tensor) and kept.device.type == value.device.type:
-                value = kept.copy_(value)  # In place, for a captured graph.
-            else:
-                value = value.clone()
-        for group in groups:
-            group[key] = value
+def _without_skipped(
+    jobs: list[Job], state: State, before: dict[Tensor, Entry]
+) -> list[Job]:
+    """Also takes back the states that were allocated for the skipped ones."""
+    # Parameters with no elements run no equation, and go along with all the others.
+    others = [job for job in jobs if job.facts.shape.numel()]
+    for job in (job for job in jobs if others and not job.facts.shape.numel()):
+        job.skipped = all(other.skipped for other in others)
+        if job.step.group.get("capturable") and not job.rule.skips_singly:
+            job.skip = moved(others[0].skip, job.batch.device)
+    for p in (p for job in jobs if job.skipped for p in job.params if p in before):
+        state[p].clear()
+        state[p].update(before[p])
+        if not before[p]:
+            del state[p]
+    return [job for job in jobs if not job.skipped]

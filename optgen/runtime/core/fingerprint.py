@@ -51,14 +51,15 @@ class Fingerprint:
         return addresses == self._addresses
 
     @functools.cached_property
-    def _written(self) -> set[int]:
+    def written(self) -> set[int]:
+        """The addresses of the parameters and the states."""
         start, stop = self._gradients.start, self._gradients.stop
         return {*self._addresses[:start], *self._addresses[stop:]} - {0}
 
     @property
     def gradient_is_state(self) -> bool:
         """Whether some gradient starts where a parameter or a state does."""
-        return not self._written.isdisjoint(self.gradient_addresses)
+        return not self.written.isdisjoint(self.gradient_addresses)
 
 
 def cells_of(numbers: Sequence[Tensor]) -> list[Any]:

@@ -50,6 +50,7 @@ def functional_step(
     """A state's list may be empty or hold None: the new states are then put into it.
 
     Shared numbers are read from, and written to, the dict `options["shared"]`.
+    A spec's inputs are options too.
     """
     _check_call(rule, params, grads, states, options)
     check_numbers(rule, group)
@@ -66,7 +67,11 @@ def functional_step(
     }
     with StepModes(bool(options.get("differentiable"))):
         request = GroupRequest(group, list(params), list(grads), range(len(params)))
-        engine.step([group], [request], state, *map(options.get, _SCALING))
+        requests = [request]
+        if rule.inputs:
+            inputs = {key: options.get(key) for key in rule.inputs.keys}
+            requests = rule.inputs.added_to(requests, [group], inputs)
+        engine.step([group], requests, state, *map(options.get, _SCALING))
         for key, column in states.items():
             _update_column(column, key, [state[p].get(key) for p in params])
     shared.update({info.key: group[info.key] for info in rule.shared})
@@ -79,7 +84,11 @@ def _check_call(
     states: Mapping[str, list[Any]],
     options: Mapping[str, Any],
 ) -> None:
-    if unknown := set(options) - _OPTIONS - ({"shared"} if rule.shared else set()):
+    own = {
+        *(["shared"] if rule.shared else ()),
+        *(rule.inputs.keys if rule.inputs else ()),
+    }
+    if unknown := set(options) - _OPTIONS - own:
         raise TypeError(f"unexpected keyword arguments: {sorted(unknown)}")
     for key, column in {"grads": grads, **states}.items():
         if len(column) != len(params) and (column or key == "grads"):

@@ -53,10 +53,14 @@ class GroupStep(NamedTuple):
     """True, on the device, where a GradScaler found an overflow."""
     shared: dict[str, Value]
     """The shared numbers as they were before the step."""
-    new_shared: dict[str, Value]
+    new_shared: dict[tuple[str, int | None], Value]
+    """Those after it, for all groups: by key, and by the group's number if it has its own."""
 
 
 class Job:
+    skipped = False
+    """Whether the spec's `skip()` has ended it."""
+
     def __init__(
         self,
         batch: Batch,
@@ -72,13 +76,15 @@ class Job:
         self.adapted = batch.traits.dtype.is_complex
         """Whether the operands are stand-ins for the tensors that the batch has checked."""
         self.skip = None if step.skip is None else step.skip.to(batch.device)
-        _, shape, dtype, new, sparse, _ = batch.facts
+        _, shape, dtype, new, sparse, _, _ = batch.facts
         facts = Facts(self._next_count(), shape, dtype, new, sparse, step.grad_factor)
         if self.rule.check_step:
             self.rule.check_step(step.group, facts)
         if self.rule.check_shapes:
             self.rule.check_shapes(step.group, facts)
         self.facts, self.scalars = facts, self.rule.scalars(step.group, facts)
+        if self.rule.inputs:
+            self.rule.inputs.attach(self)
 
     def _next_count(self) -> Value:
         batch = self.batch
@@ -162,6 +168,11 @@ class Job:
         job = copy.copy(self)
         vars(job).update(changes, operands=operands, adapted=True)
         return job
+
+    @functools.cached_property
+    def place(self) -> tuple[Tensor, Tensor | int]:
+        """For a spec's random numbers; see `Facts.place`."""
+        return self.batch.positions_and_offsets
 
     @functools.cached_property
     def random_keys(self) -> Tensor:

@@ -41,10 +41,11 @@ class Operand:
     storage: Storage
     data: list[Tensor]
     extra: list[Tensor] | None = None
+    is_input: bool = False
 
     @property
     def is_written(self) -> bool:
-        return self.index != GRAD
+        return self.index != GRAD and not self.is_input
 
     def flat_parts(
         self, member: int, start: int, stop: int

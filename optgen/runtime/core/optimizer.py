@@ -1,6 +1,7 @@
 """torch's contract for an optimizer, around an `Engine`."""
 
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -16,11 +17,11 @@ from .choosing import Preference, read_preference
 from .engine import Engine, in_turns, requests_of
 from .folding import Fold, folding_at_end
 from .modes import StepModes
-from .options import check_group, group_defaults, with_numbers
+from .options import check_group, group_defaults, initial_shared, with_numbers
 from .rule import Rule
 from .saving import write_checkpoint
 from .states import ParamStates
-from .terms import Entry
+from .terms import Entry, facts_of
 from .torch_private import (
     has_step_pre_hooks,
     hooked_when_needed,
@@ -68,15 +69,23 @@ def engine_of(optimizer: "CoreOptimizer") -> Engine:
 
 
 def overrides_step(optimizer: torch.optim.Optimizer) -> bool:
-    return inspect.unwrap(type(optimizer).step) is not inspect.unwrap(
-        CoreOptimizer.step
+    classes = type(optimizer).__mro__
+    generated: Any = next(
+        (x for x in classes if isinstance(vars(x).get("rule"), Rule)), CoreOptimizer
     )
+    return inspect.unwrap(type(optimizer).step) is not inspect.unwrap(generated.step)
 
 
-def rehearse(optimizer: torch.optim.Optimizer) -> None:
+def take_step(
+    optimizer: Any, inputs: Mapping[str, Any], rehearsal: bool = False
+) -> None:
+    optimizer._CoreOptimizer__step(rehearsal, inputs)
+
+
+def rehearse(optimizer: torch.optim.Optimizer, inputs: Mapping[str, Any]) -> None:
     """Raises what the next step would, where no other code can run before that step."""
     if not (overrides_step(optimizer) or has_step_pre_hooks(optimizer)):
-        optimizer._CoreOptimizer__step(True)  # type: ignore[attr-defined]
+        take_step(optimizer, inputs, rehearsal=True)
 
 
 class CoreOptimizer(torch.optim.Optimizer):
@@ -108,11 +117,16 @@ class CoreOptimizer(torch.optim.Optimizer):
         return all(group.get("capturable") for group in self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        given = set(param_group) if isinstance(param_group, dict) else ()
         super().add_param_group(param_group)
         rule, first, group = rule_of(self), self.param_groups[0], self.param_groups[-1]
         try:
             check_group(rule, group)
-            group.update({info.key: first[info.key] for info in rule.shared})
+            for info in rule.shared:
+                if not info.per_group:
+                    group[info.key] = first[info.key]
+                elif info.key not in given:
+                    group[info.key] = initial_shared(rule, group)[info.key]
             with torch.no_grad():
                 check_new_group(rule, group, len(self.param_groups) - 1)
         except Exception:
@@ -122,12 +136,13 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def __allocate_states(self) -> None:
-        rule = self.__engine.rule
+        rule, positions = self.__engine.rule, itertools.count()
         for group in self.param_groups:
-            for p in group["params"]:
+            for p, position in zip(group["params"], positions, strict=False):
                 if (p.is_floating_point() or p.is_complex()) and not is_lazy(p):
                     numbers = with_numbers(rule, group, p.device)
-                    items, _ = ParamStates(rule, p, numbers).missing({}, None)
+                    facts = facts_of(p)._replace(place=(position, 0))
+                    items, _ = ParamStates(rule, p, numbers, facts).missing({}, None)
                     self.state[p].update(items)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -141,13 +156,16 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     # Under a user's torch.compile, Dynamo would freeze the checks that each step makes.
     @outside_dynamo
-    def __step(self, rehearsal: bool = False) -> None:
+    def __step(self, rehearsal: bool = False, inputs: Any = None) -> None:
         groups, attributes = self.param_groups, vars(self)
         if not self.__engine.plans:
             self.__warn_if_flattened()
         scale, flag = attributes.get("grad_scale"), attributes.get("found_inf")
         with StepModes(bool(self.defaults.get("differentiable"))):
-            for requests in in_turns(requests_of(groups)):
+            asked = requests_of(groups)
+            if inputs:
+                asked = self.__engine.rule.inputs.added_to(asked, groups, inputs)
+            for requests in in_turns(asked):
                 self.__engine.step(
                     groups, requests, self.state, scale, flag, rehearsal=rehearsal
                 )

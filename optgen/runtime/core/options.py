@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .hashing import default_seed
 from .keywords import CHOOSING_KEYWORDS, KEYWORDS
 from .plain_data import plain
 from .rule import Rule, violated
@@ -38,11 +39,24 @@ def check_number(name: str, value: Any, default: Any, nullable: bool) -> None:
 
 def check_numbers(rule: Rule, group: Group) -> None:
     for name, default in rule.defaults.items():
-        check_number(name, group[name], default, name in rule.nullable)
+        value = group[name]
+        if name in rule.tables and isinstance(plain(value), tuple | list):
+            has_rows = isinstance(default, tuple) and default
+            default = (default[0] if has_rows else None,) * len(value)
+        check_number(name, value, default, name in rule.nullable)
+    seed = plain(group["seed"]) if rule.draws else None
+    if seed is not None and not isinstance(seed, int):
+        raise ValueError(f"seed must be a whole number, not {seed!r}")
+
+
+def _choose_seed(rule: Rule, group: Group) -> None:
+    if rule.draws and group["seed"] is None:
+        group["seed"] = default_seed()
 
 
 def check_group(rule: Rule, group: Group) -> None:
     check_numbers(rule, group)
+    _choose_seed(rule, group)
     rule.formats.check(rule.name, rule.states, group)
 
 
@@ -71,6 +85,7 @@ def group_defaults(rule: Rule, arguments: Group) -> Group:
         is_set = bool(value) if keyword.default is False else value != keyword.default
         if is_set and key not in CHOOSING_KEYWORDS:
             defaults[key] = value
+    _choose_seed(rule, defaults)
     rule.formats.check(rule.name, rule.states, defaults)
     return defaults | initial_shared(rule, defaults)
 

@@ -30,7 +30,7 @@ class PeerLayout:
         for key, value in self.only.items():
             if settings.get(key, value) != value:
                 raise ValueError(
-                    f"it comes from another class with {key}={settings[key]!r}, "
+                    f"it comes from another class with {key}={settings[key]!r:.60}, "
                     f"and only a run with {key}={value!r} can be continued"
                 )
 

@@ -31,6 +31,10 @@ class Placement:
         """The number from which this rank's elements count, for random bits."""
         return 0
 
+    def is_one_run(self) -> bool:
+        """Whether every rank's elements are consecutive in the whole tensor."""
+        return True
+
     def batch_key(self, elementwise: bool) -> Hashable:
         """What the parameters of one batch must agree on."""
         return None

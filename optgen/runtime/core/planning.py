@@ -69,6 +69,7 @@ class Plan:
         self.repeated: list[int] = []
         """Parameters that are listed again, and take another step afterwards."""
         members = list(self._members(request, entries, step))
+        self.allocates = any(x.new or x.entry and not entries[x.index] for x in members)
         self.batches = list(self._batches(members, request, functools.cache(choose)))
 
     def first_jobs(
@@ -132,7 +133,9 @@ class Plan:
                 grad = torch.zeros_like(p, dtype=grad.dtype)
             check_memory(rule, (p, grad, *map(entries[index].get, keys)))
             facts = facts_of(p)._replace(
-                sparse=grad.is_sparse, grad_factor=step.grad_factor
+                sparse=grad.is_sparse,
+                grad_factor=step.grad_factor,
+                place=(request.positions[index], 0),
             )
             if rule.check_parameter:
                 rule.check_parameter(step.group, facts)
@@ -202,6 +205,8 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Batc
 
     shape = states.facts.shape
     read = {ShapeUse.SIZES: shape, ShapeUse.NDIM: len(shape), None: None}
+    alone = entangled or grad.is_sparse or not ordinary or rule.skips_singly
+    alone = alone or rule.draws and not states.placement.is_one_run()
     counted_here = step_kind and not group.get("capturable")
     return BatchTraits(
         implementation=implementation,
@@ -216,7 +221,7 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Batc
         host_scalars=() if p.is_cpu else _host_scalars(member),
         shape=read[rule.shape_use] if p.numel() else shape,
         placement=states.placement.batch_key(rule.elementwise),
-        apart=member.index if entangled or grad.is_sparse or not ordinary else None,
+        apart=member.index if alone else None,
     )
 
 
@@ -268,6 +273,11 @@ def _within_capacity(
 
 
 def _with_adapters(batch: Batch, conforming: bool) -> Callable[[Job], object]:
+    run, skips = _with_stand_ins(batch, conforming), batch.rule.skips
+    return functools.partial(skips, run) if skips else run
+
+
+def _with_stand_ins(batch: Batch, conforming: bool) -> Callable[[Job], object]:
     """Also notes in the batch which storages the adapters' stand-ins will have."""
     rule, run, own = batch.rule, batch.implementation.run, batch.traits.storages
     plain = tuple(storage and Storage(batch.dtype) for storage in own)
@@ -278,6 +288,9 @@ def _with_adapters(batch: Batch, conforming: bool) -> Callable[[Job], object]:
         if rule.sparse is Sparse.ONLY and any(x and x.blockwise for x in own):
             batch.kernel_storages.append((plain[PARAM], own[GRAD], *plain[GRAD + 1 :]))
         return functools.partial(rule.sparse_adapter, run)
-    if rule.reach is Reach.MATRIX and (gather := batch.placement.matrix_adapter()):
+    scattered = rule.draws and not batch.placement.is_one_run()
+    if (rule.reach is Reach.MATRIX or scattered) and (
+        gather := batch.placement.matrix_adapter()
+    ):
         run, batch.kernel_storages = functools.partial(gather, run), [plain]
     return run if conforming else functools.partial(with_conforming_strides, run)

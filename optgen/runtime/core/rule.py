@@ -68,6 +68,13 @@ class Rule:
     totals: tuple[Any, ...] = ()
     """The reductions over parameters, in the order in which a step reaches them."""
 
+    skips: Callable[..., Any] | None = None
+    """The adapter for the spec's `skip()`."""
+    skips_singly: bool = False
+    """Whether the parameters of a batch could differ in that."""
+    inputs: Any = None
+    """What `step` takes besides the gradients."""
+
     check_arguments: Check | None = None
     check_parameter: Check | None = None
     check_step: Check | None = None
@@ -77,6 +84,10 @@ class Rule:
     hyperparameters that the value is made of, and the value."""
 
     nullable: tuple[str, ...] = ()
+    tables: tuple[str, ...] = ()
+    """The hyperparameters that may have any length."""
+    draws: bool = False
+    """Whether it draws random numbers, by the hyperparameter `seed`."""
     group_keys: tuple[str, ...] = ()
     group_constants: Mapping[str, Any] = field(default_factory=dict)
     peer: PeerLayout = field(default_factory=PeerLayout)
@@ -88,6 +99,8 @@ class Rule:
     shape_use: ShapeUse | None = None
     rank: int = 0
     """The fewest dimensions that a stack of its values needs."""
+    spare_rank: int = 0
+    """The dimensions that its operations may add."""
     decomposes: bool = False
 
     def __post_init__(self) -> None:
@@ -104,7 +117,7 @@ class Rule:
 
     def stack_rank(self, shape: Sequence[int]) -> int:
         """The dimensions of each value in a stack for parameters of this shape."""
-        return max(len(shape), self.rank) if self.shaped else 0
+        return max(len(shape), self.rank) + self.spare_rank if self.shaped else 0
 
     def check_groups_agree(self, groups: Sequence[Group]) -> None:
         """A shared number has one value, which each group must compute alike."""
@@ -136,4 +149,4 @@ def violated(condition: Value) -> bool:
         or is_capturing(condition.device)
     ):
         return False
-    return not condition
+    return not (condition.all() if isinstance(condition, Tensor) else condition)

@@ -46,20 +46,39 @@ def number(value: Value) -> Value:
     if type(value) is float:
         return value
     if isinstance(value, Tensor):
-        return value.reshape(()).to(widest_dtype(value.device))
+        value = value.reshape(()) if value.numel() == 1 else value
+        return value.to(widest_dtype(value.device))
     return math.nan if value is None else float(value)
 
 
 def item(values: Any, index: Value) -> Any:
+    if type(index) is not int and isinstance(index, Tensor) and values:
+        return _picked(values, index.trunc())
     try:
         return None if values is None else values[int(index)]
     except (IndexError, ValueError, OverflowError):  # The last two: NaN and infinity.
         return None
 
 
+def _picked(values: Any, index: Tensor) -> Any:
+    """An item by an index that stays on its device, as the step count may."""
+    if isinstance(values[0], tuple | list):
+        return tuple(_picked(column, index) for column in zip(*values, strict=True))
+    found = math.nan
+    for place, value in enumerate(values):
+        is_here = (index == place) | (index == place - len(values))
+        found = where(is_here, number(value), found)
+    return found
+
+
 def size(shape: tuple[int, ...], index: Value) -> float:
     """A dimension that the parameter lacks counts as 1."""
     return float(shape[int(index)]) if -len(shape) <= index < len(shape) else 1.0
+
+
+def reduced_shape(shape: tuple[int, ...], dim: Value) -> tuple[int, ...]:
+    places = (int(dim), int(dim) + len(shape))
+    return tuple(1 if i in places else n for i, n in enumerate(shape)) or (1,)
 
 
 def truth(value: Any) -> Value:

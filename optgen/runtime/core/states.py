@@ -138,7 +138,11 @@ class ParamStates:
             and not (rule.totals or any(x in rule.small for x in rule.shared))
             and not (group.get("capturable") or group.get("differentiable"))
             and not holds_tensor(tuple(map(group.get, rule.defaults)))
-            and not (is_fake(p) or values is not None and values.is_meta)
+            and not (
+                is_fake(self.placement.local(p))
+                or values is not None
+                and values.is_meta
+            )
         )
         return torch.device("cpu") if on_host else p.device
 
@@ -157,21 +161,29 @@ class ParamStates:
         return {info.key: stored.copy_(values).reshape(self.stored_shape(info))}
 
     def _initial_values(self, info: StateInfo, grad: Tensor | None) -> Tensor:
-        value, p, local = info.init, self.p, self.placement.local
+        value, p, local, facts = info.init, self.p, self.placement.local, self.facts
+        scattered = self.rule.draws and not self.placement.is_one_run()
         if callable(value):
+            if scattered:  # Random numbers go by the index in the whole tensor.
+                local = self.placement.whole
+            elif self.rule.draws:
+                facts = facts._replace(place=(facts.place[0], self.placement.offset()))
             weights = real_view(local(p)).to(compute_dtype(p.dtype))
             grad = torch.zeros_like(p) if grad is None else grad
             grad = real_view(local(grad).to_dense().resolve_conj()).to(weights.dtype)
             shape = weights.shape if info.like_param else self.working_shape(info)
             try:
                 scaled = grad * self.facts.grad_factor
-                value = _within(value(weights, scaled, self.group, self.facts), shape)
+                value = _within(value(weights, scaled, self.group, facts), shape)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 raise Unsteppable(
                     f"shapes do not fit in the `init` of {info.key!r}: {error}"
                 ) from error
+            if scattered and info.like_param and isinstance(value, Tensor):
+                value = self.placement.place(value.expand(shape).contiguous())
+                value = self.placement.local(value)
         if isinstance(value, Tensor):
             return value
         device = self._device_for(info, None)

@@ -29,6 +29,9 @@ class Facts(NamedTuple):
     sparse: bool = False
     grad_factor: Value = 1.0
     """-1 under `maximize`, over a GradScaler's scale."""
+    place: tuple[int, int] = (0, 0)
+    """For random numbers: the parameter's position in the optimizer, and the index of
+    this rank's first element."""
 
 
 def facts_of(p: Tensor) -> Facts:
@@ -57,6 +60,8 @@ class StateInfo:
     dtype: Literal["default", "float32", "float64", "int16"] | None = None
     keepdim: bool = True
     exact: bool = False
+    per_group: bool = False
+    """For a shared number, whether each group has its own."""
     optional: bool = False
     """Whether hyperparameters decide if it exists."""
     avoids: tuple[str, ...] = ()

@@ -43,13 +43,13 @@ def outside_dynamo(function: _Function) -> _Function:
     return call  # type: ignore[return-value]
 
 
-def hooked_when_needed(step: _Function) -> _Function:
-    """`step` in torch's wrapper for hooks and profilers, which is passed by while there
+def hooked_when_needed(func: Any) -> Any:
+    """A step in torch's wrapper for hooks and profilers, which is passed by while there
     are none. On a small model it would take a third of the step's time."""
-    hooked = torch.optim.Optimizer.profile_hook_step(step)
+    hooked = torch.optim.Optimizer.profile_hook_step(func)
     profiling = torch._C._autograd._profiler_enabled
 
-    @functools.wraps(step)
+    @functools.wraps(func)
     def call(optimizer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         watched = (
             torch.compiler.is_compiling()
@@ -59,9 +59,9 @@ def hooked_when_needed(step: _Function) -> _Function:
             or _global_optimizer_post_hooks
             or profiling()
         )
-        return (hooked if watched else step)(optimizer, *arguments, **keywords)
+        return (hooked if watched else func)(optimizer, *arguments, **keywords)
 
-    return call  # type: ignore[return-value]
+    return call
 
 
 def same_metadata(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -25,6 +25,10 @@ def check_member(member: Any) -> None:
     if not is_generated:
         raise ValueError(f"{name} cannot step inside backward: it is not generated")
     rule = rule_of(member)
+    if rule.inputs or rule.skips:
+        raise ValueError(
+            f"{rule.name} cannot step inside backward: it takes inputs in `step`, or may skip"
+        )
     if rule.totals or any(info in rule.small for info in rule.shared):
         raise ValueError(
             f"{rule.name} cannot step inside backward: it has a sum over parameters or "

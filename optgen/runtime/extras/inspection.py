@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..core.admission import check_parameter
 from ..core.collectives import Collectives
+from ..core.engine import requests_of
 from ..core.optimizer import CoreOptimizer, engine_of, rule_of
 from ..core.options import with_numbers
 from ..core.rule import Rule, Sparse
 from ..core.scalars import Value, both
+from ..core.shared import shared_numbers
 from ..core.states import ParamStates
 from ..core.strides import real_view
 from ..core.terms import Entry, Group, Steps, facts_of
@@ -65,39 +67,47 @@ class Inspection(Mapping[str, Any]):
 
 class InspectedOptimizer(CoreOptimizer):
     @torch.no_grad()
-    def inspect(self, p: Tensor) -> Inspection:
-        """What the next step would compute for `p`, by name. It changes nothing."""
+    def inspect(self, p: Tensor, **inputs: Any) -> Inspection:
+        """What the next step would compute for `p`, by name, given the `inputs` of
+        `step`. It changes nothing."""
         rule, groups = rule_of(self), self.param_groups
         if not any(p is q for group in groups for q in group["params"]):
             raise ValueError("this tensor is not one of the optimizer's parameters")
         if p.grad is None:
             raise ValueError("this parameter has no gradient; call `backward()` first")
         notes: list[Any] = []
-        shared = {info.key: groups[0][info.key] for info in rule.shared}
+        requests = requests_of(groups)
+        if unknown := inputs.keys() - (rule.inputs.keys if rule.inputs else ()):
+            raise TypeError(f"{rule.name} has no input {min(unknown)!r}")
+        if inputs:
+            requests = rule.inputs.added_to(requests, groups, inputs)
         # A sum over parameters needs the dry runs of the others too.
         involved = {
-            q: number
-            for number, group in enumerate(groups)
-            for q in group["params"]
-            if q is p or rule.totals and q.grad is not None and q.numel()
+            q: (number, position)
+            for number, request in enumerate(requests)
+            for q, position in zip(request.params, request.positions, strict=True)
+            if q is p or rule.totals and q.numel()
         }
         collectives = Collectives()
-        for q, number in involved.items():
-            entry, group = self.state.get(q, {}), groups[number] | shared
-            steps = _traced(rule, q, entry, group, notes if q is p else [])
+        for q, (number, position) in involved.items():
+            entry, group = self.state.get(q, {}), requests[number].group
+            group = group | shared_numbers(rule, groups[0], group, q.device)
+            steps = _traced(rule, q, position, entry, group, notes if q is p else [])
             collectives.start(number, steps)
         collectives.finish(rule, groups, engine_of(self).process_group)
         return Inspection(notes)
 
 
 def _traced(
-    rule: Rule, p: Tensor, entry: Entry, group: Group, notes: list[Any]
+    rule: Rule, p: Tensor, position: int, entry: Entry, group: Group, notes: list[Any]
 ) -> Steps:
     assert p.grad is not None
     group = with_numbers(rule, group | {"capturable": False}, p.device)
     check_parameter(rule, p, group)
     factor = -1.0 if group.get("maximize") else 1.0
-    facts = facts_of(p)._replace(sparse=p.grad.is_sparse, grad_factor=factor)
+    facts = facts_of(p)._replace(
+        sparse=p.grad.is_sparse, grad_factor=factor, place=(position, 0)
+    )
     states = ParamStates(rule, p, group, facts)
     changes, new = states.missing(entry, p.grad)
     entry = entry | changes
@@ -111,5 +121,9 @@ def _traced(
         values = [
             x[rows] if getattr(x, "shape", None) == p.shape else x for x in values
         ]
+    if rule.inputs and rule.check_step:
+        rule.check_step(group, facts)
+    for key in rule.inputs.tensors if rule.inputs else ():
+        values.append(rule.inputs.whole(key, group, position, p))
     result = rule.trace(group, facts, weights, grad, *values)
     notes += (yield from result) if rule.totals else result

@@ -10,10 +10,12 @@ from ..core.operands import GRAD, PARAM
 from ..core.optimizer import CoreOptimizer, rule_of
 from ..core.options import with_numbers
 from ..core.states import ParamStates
-from ..core.storage import Storage
+from ..core.storage import NARROW, Storage
 from ..core.strides import real_view
 from ..core.terms import Entry, facts_of
 from .working_copies import working_copies
+
+_REMAINDER, _ASIDE = "weight_remainder", "weight_aside"
 
 
 @torch.no_grad()
@@ -41,6 +43,8 @@ def _apply_to(
 ) -> None:
     rule, group, local = states.rule, states.group, states.placement.local
     weights, values = working_copies(states, entry, local)
+    if (remainder := entry.pop(_REMAINDER, None)) is not None:
+        weights += real_view(local(remainder))
     new_weights, *new_values = function(group, states.facts, weights, *values)
     # Counted backwards, so that a method draws other random bits than any step.
     step, offset = -1 - states.facts.step, states.placement.offset()
@@ -54,9 +58,44 @@ def _apply_to(
         if rest is not None and (extra_key := storage.extra_key(key)):
             local(entry[extra_key]).copy_(rest.view(local(entry[extra_key]).shape))
 
+    moves_in = states.p.dtype in NARROW and any(new_weights is x for x in values)
     if new_weights is not weights:
+        kept = entry.pop(_ASIDE, None)
+        is_kahan = moves_in and states.storage.rounding == "kahan"
+        if is_kahan and kept is None:
+            entry[_ASIDE] = states.p.detach().clone()
         write(PARAM, "", states.storage, new_weights)
+        if is_kahan and kept is not None:
+            _break_ties(states, entry, local(kept), new_weights)
+    elif remainder is not None:
+        entry[_REMAINDER] = remainder
+    if moves_in:
+        _keep_remainder(states, entry, new_weights)
     changed = zip(rule.like_param, values, new_values, strict=False)
     for index, (info, old, new) in enumerate(changed, GRAD):
         if old is not None and new is not old:
             write(index, info.key, states.checked(info, entry)[1], new)
+
+
+def _break_ties(states: ParamStates, entry: Entry, kept: Tensor, moved: Tensor) -> None:
+    """A weight and its compensation may add up to a tie. When that sum comes back from a
+    state, it rounds to the weight that was `kept` aside, and not to the even one."""
+    local, key = states.placement.local, states.storage.extra_key("") or ""
+    p, compensation = local(states.p), local(entry[key])
+    tied = (moved - kept).abs() == (moved - p).abs()
+    p.copy_(torch.where(tied, kept, p))
+    compensation.copy_(torch.where(tied, moved - kept, compensation))
+
+
+def _keep_remainder(states: ParamStates, entry: Entry, moved: Tensor) -> None:
+    """What 16-bit weights cannot hold of a state that was moved into them, as an average
+    is for evaluation, waits in the entry until a method moves it back."""
+    local, extra_key = states.placement.local, states.storage.extra_key("")
+    extra = local(entry[extra_key]) if extra_key else None
+    lost = moved - states.storage.decode(local(states.p), extra, moved.dtype)
+    # Every rank must keep the same keys.
+    anywhere = states.placement.whole if states.placement.sharded else torch.as_tensor
+    remainder = torch.zeros_like(states.p, dtype=moved.dtype)
+    local(remainder).copy_(lost.nan_to_num(0, 0, 0))
+    if remainder.is_meta or anywhere(remainder.any()):
+        entry[_REMAINDER] = remainder

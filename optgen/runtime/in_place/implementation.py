@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.job import Job
-from ..core.operands import GRAD, PARAM, Operand, Piece, on_cpu, piece_size, pieces
+from ..core.operands import PARAM, Operand, Piece, on_cpu, piece_size, pieces
 from ..core.rule import Rule
 from ..core.scalars import FLOAT32_MAX, mapped_scalars, within_float32
 from ..core.storage import Storage
@@ -97,7 +97,7 @@ def _in_a_sheet(
         values[operand.index] = sheet.views(loaded[operand.index], operand)
     yield piece, values
     values.clear()
-    loaded.pop(GRAD, None)
+    loaded = {i: x for i, x in loaded.items() if job.operand(i).is_written}
     while loaded:
         index, joined = loaded.popitem()
         sheet.store(job.operand(index), joined)

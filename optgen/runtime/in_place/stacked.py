@@ -10,7 +10,7 @@ from ..core.operands import PARAM, Piece, on_cpu, piece_size
 from ..core.rule import Reach, Rule
 from ..core.terms import Steps
 from ..tensor_ops.small_states import load_small, store_small
-from ..tensor_ops.stacks import STACK_CAPACITY, Alone, stack_for
+from ..tensor_ops.stacks import STACK_CAPACITY, Alone, place_of, stack_for
 from .implementation import ON_DEVICE, InPlace, converted_operands, saturated_scalars
 
 
@@ -32,6 +32,9 @@ class StackedInPlace(InPlace):
             return self.run_stages(job, ON_DEVICE)
         if job.placement.sharded and not job.rule.elementwise:
             return self.run_stages(job, "a reduction spans shards")
+        many_shapes = self.takes_lists and not job.rule.shaped
+        if job.rule.draws and many_shapes and not on_cpu(job.batch.device):
+            return self.run_stages(job, "many tensors draw random numbers at once")
         job.batch.detour = None
         if not job.rule.totals or on_cpu(job.batch.device):
             return self._in_turn(job)
@@ -64,6 +67,8 @@ class StackedInPlace(InPlace):
             stack.like = operands[PARAM] if batch.traits.ordinary else ()
         else:
             stack = Alone(batch.facts.shape, batch.dtype, batch.device)
+        if job.rule.draws:
+            stack.place = place_of(job, members, piece.start)
         old = load_small(job, stack, members)
         new = self.function(scalars, stack, *operands, *old)
         if job.rule.totals:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from ..core.hashing import default_seed
 from ..core.keywords import Rounding
 from ..core.scalars import Value
 from ..core.storage import FLOATS, NARROW, Formats, Storage
@@ -26,7 +27,6 @@ from .storages import (
 SMALLEST_QUANTIZED = 4096
 """Tensors with fewer elements stay as they are."""
 _ROUNDINGS = get_args(Rounding)
-_SEED_FOR_REPLICAS = 0
 PACKED = "int8 (see optgen migrate)"
 """The key of saved codes. `torch.distributed.checkpoint` reports it as missing from the
 files of the first release, and says no more, so it names their remedy."""
@@ -49,12 +49,7 @@ class LowMemoryFormats(Formats):
         elif seed is not None:
             raise ValueError(f"rounding_seed must be a whole number, not {seed!r}")
         if seed is None and self.is_stochastic(group):
-            ranks = (
-                torch.distributed.is_available() and torch.distributed.is_initialized()
-            )
-            group["rounding_seed"] = (
-                _SEED_FOR_REPLICAS if ranks else torch.initial_seed()
-            )
+            group["rounding_seed"] = default_seed()
 
     def settings(self, group: Group) -> Hashable:
         dtypes = group.get("state_dtype")

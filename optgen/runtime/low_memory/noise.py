@@ -3,17 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..core.hashing import WORD, mix
 from ..core.scalars import Value
-
-WORD = 0xFFFFFFFF
-
-
-def mix(x: Value) -> Value:
-    """A 32-bit hash of an int or an int64 tensor. No product here overflows int64."""
-    x = x & WORD
-    x = (x ^ (x >> 16)) * 0x21F0AAAD & WORD
-    x = (x ^ (x >> 15)) * 0x735A2D97 & WORD
-    return x ^ (x >> 15)
 
 
 def parameter_keys(seed: int, step: Value, positions: Value, offsets: Value) -> Value:

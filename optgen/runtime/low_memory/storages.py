@@ -96,10 +96,12 @@ class Master(Storage):
         return MASTER_BITS.key
 
     def decode(self, data: Tensor, extra: Any, dtype: torch.dtype) -> Tensor:
-        """A weight that the user has set to zero takes none of its old bits."""
+        """A weight that the user has set to zero takes none of its old bits, and they
+        make no NaN of one that is set to infinity."""
         weights = data.float()
         pattern = weights.view(torch.int32) + torch.where(weights == 0, 0, extra.int())
-        return pattern.view(torch.float32).to(dtype)
+        joined = pattern.view(torch.float32)
+        return torch.where(joined.isnan(), weights, joined).to(dtype)
 
     def encode(self, value: Tensor, counter: Value) -> tuple[Tensor, Tensor | None]:
         """Ties go away from zero, so that the lower bits, signed, are the difference."""

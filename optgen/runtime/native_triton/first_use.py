@@ -32,6 +32,9 @@ _COUNT = 3
 """Tensors: a positive one, one of both signs, and one that is also unaligned."""
 _MARGIN = 256
 _NOISE = 1e-4
+_HOPPER = (9, 0)
+_KNOWN_AFTER_HOPPER = {(10, 0), (10, 1), (10, 3), (11, 0), (12, 0), (12, 1)}
+"""For a GPU that its LLVM has never heard of, Triton ends the process, and raises nothing."""
 _passed: set[tuple[TritonProgram, torch.device]] = set()
 
 
@@ -46,6 +49,7 @@ class CheckedKernels(TritonKernels):
                 "a Triton kernel cannot be checked while a graph is being captured; "
                 "take a step before capturing"
             )
+        _refuse_an_unknown_gpu(device)
         super().build(job, builds)
         launch = TritonKernels(self.source).launch
         for build in builds:
@@ -62,6 +66,17 @@ class CheckedKernels(TritonKernels):
             if expected:
                 _compare(_stepped("native", job), expected)
         _passed.update((build.program, device) for build in builds)
+
+
+def _refuse_an_unknown_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        return
+    major, minor = capability = torch.cuda.get_device_capability(device)
+    if capability > _HOPPER and capability not in _KNOWN_AFTER_HOPPER:
+        raise Unbuildable(
+            f"Triton may not know this GPU, an sm_{major}{minor}; if yours does, "
+            'pass implementation="native"'
+        )
 
 
 class _Result(NamedTuple):
@@ -141,6 +156,13 @@ class _Samples:
 
 
 def _in_torch(launch: Launch) -> None:
+    if launch.stage.draws:  # Its function takes the words of a stream only as tensors.
+        device = launch.job.batch.device
+        scalars = [
+            torch.as_tensor(x, dtype=torch.float64, device=device)
+            for x in launch.scalars
+        ]
+        launch = launch._replace(scalars=scalars)
     TorchKernels(launch, packed=False).run()
 
 
@@ -170,6 +192,7 @@ def _launched(run: Kernels, job: Job, build: Build, form: int) -> Iterator[_Resu
         "the parameter",
         "the gradient",
         *(repr(x.key) for x in job.rule.like_param),
+        *map(repr, job.rule.inputs.tensors if job.rule.inputs else ()),
     ]
     for x in operands:
         values = [x.load(member, 0, _SIZE, dtype) for member in range(_COUNT)]
@@ -195,6 +218,9 @@ def _stepped(implementation: str, job: Job) -> Iterator[_Result]:
         k: x.clone() if isinstance(x, Tensor) else x for k, x in job.step.group.items()
     }
     group["params"] = params
+    for key in (f"<{key}>" for key in (rule.inputs.tensors if rule.inputs else ())):
+        if key in group:
+            group[key] = [grad.abs() for grad in grads]
     state: dict[Tensor, Any] = collections.defaultdict(dict)
     request = GroupRequest(group, params, grads, range(_COUNT))
     Engine(rule, Preference(implementation)).step([group], [request], state)

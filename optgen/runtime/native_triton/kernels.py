@@ -5,6 +5,7 @@ Nothing here is atomic, so replicas that get the same gradients stay the same.
 
 import functools
 import importlib
+import math
 import os
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -17,8 +18,7 @@ from ..core.job import Job, Unbuildable
 from ..core.operands import Operand
 from ..core.storage import Storage
 from ..core.uploads import is_capturing, upload, upload_by_value
-from ..stages.launch import Action, Launch, Stage, Window
-from ..stages.segments import reduce_segments
+from ..stages.launch import Launch, Stage, Window
 from .programs import TRITON_TILE, TritonProgram, launch_program, load_program
 
 
@@ -99,7 +99,12 @@ def _finish_output(parts: Tensor, window: Window, op: str, tables: _Tables) -> N
         parts = parts.view(-1, window.reduced, window.inner)
         getattr(torch, op)(parts, 1, out=window.rows.view(-1, window.inner))
     elif not window.reduced:
-        window.rows.copy_(reduce_segments(parts, tables.tile_counts, op).view(-1, 1))
+        name, initial = ("max", -math.inf) if op == "amax" else ("sum", 0.0)
+        # To check the lengths would wait for the device.
+        whole = torch.segment_reduce(
+            parts, name, lengths=tables.tile_counts, unsafe=True, initial=initial
+        )
+        window.rows.copy_(whole.view(-1, 1))
 
 
 def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
@@ -128,8 +133,7 @@ def _launch_stage(source: str, launch: Launch, tables: _Tables) -> None:
         stage.outputs, launch.results, buffers, strict=False
     ):
         if window and parts is not None:
-            op = "amax" if output.action is Action.AMAX else "sum"
-            _finish_output(parts, window, op, tables)
+            _finish_output(parts, window, output.reduction, tables)
 
 
 class Build(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.adapters import Runner, with_plain_floats
 from ..core.job import Job
-from ..core.operands import GRAD, Operand
+from ..core.operands import Operand
 from ..core.placement import UNSHARDED
 from ..core.scalars import Value, mapped_scalars
 from ..core.terms import Steps
@@ -30,7 +30,7 @@ def _gathered(run: Runner, job: Job) -> Steps:
     mine = [i for i in members if everywhere or (batch.turn + i) % ranks == rank]
     if mine:
         yield from run(_own_matrices(job, mine, wholes)) or ()
-    del wholes[GRAD]
+    wholes = {i: x for i, x in wholes.items() if job.operand(i).is_written}
     if not everywhere:
         small = [job.column(key) for key in batch.small_shapes]
         for member in set(members) - set(mine):
@@ -57,4 +57,5 @@ def _own_matrices(job: Job, mine: list[int], wholes: dict[int, Tensor]) -> Job:
         scalars=mapped_scalars(job.scalars, own_scalars),
         sizes=[job.batch.whole_sizes[i] for i in mine],
         placement=UNSHARDED,
+        place=(job.place[0][mine], 0) if job.rule.draws else None,
     )

@@ -80,6 +80,10 @@ class Sharding(Placement):
                 return first * math.prod(self.shape[1:])
         return self.rank_and_count[0] * math.prod(self.shape)
 
+    def is_one_run(self) -> bool:
+        split = (self.placements[dim] for dim in self._split)
+        return all(x.dim == 0 and pieces_before_sharding(x) == 1 for x in split)
+
     def batch_key(self, elementwise: bool) -> Hashable:
         if any(placement.is_partial() for placement in self.placements):
             raise RuntimeError("a parameter cannot have a Partial placement")

@@ -24,6 +24,8 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     reduces: bool = True
     """False leaves the reductions to the caller, whose tensors hold several parameters."""
+    indexed: bool = False
+    """Whether the last input gives each element's index, as the caller has packed them."""
 
     @classmethod
     def of(cls, launch: Launch) -> "Variant":
@@ -39,7 +41,7 @@ class Variant(NamedTuple):
 @functools.cache
 def kernel_function(variant: Variant) -> Callable[..., list[Tensor]]:
     """It stores in place, and returns the other outputs that are wanted."""
-    stage, switches, storages, wanted, dtype, reduces = variant
+    stage, switches, storages, wanted, dtype, reduces, indexed = variant
     function, reads, outputs = stage.function, stage.reads, stage.outputs
 
     def kernel(
@@ -54,6 +56,10 @@ def kernel_function(variant: Variant) -> Callable[..., list[Tensor]]:
             loaded = [value.clone() for value in loaded]
         given = [zero if x is None else x for x in inputs]
         numbers = scalars.unbind() if isinstance(scalars, Tensor) else scalars
+        if indexed:
+            loaded.insert(0, given.pop())
+        elif stage.draws:
+            loaded.insert(0, torch.arange(data[PARAM].numel(), device=zero.device))
         values = function(zero, *loaded, *given, *numbers, *switches)
         results, stores = [], []
         for output, is_wanted, value in zip(outputs, wanted, values, strict=True):

@@ -39,6 +39,11 @@ class Output(NamedTuple):
     def is_wanted(self, switches: Sequence[Value]) -> bool:
         return self.switch is None or bool(switches[self.switch])
 
+    @property
+    def reduction(self) -> str:
+        """torch's function that joins its terms. A mean is divided later."""
+        return "amax" if self.action is Action.AMAX else "sum"
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -51,6 +56,8 @@ class Stage:
     """Indices of operands."""
     outputs: tuple[Output, ...]
     switches: tuple[int, ...] = ()
+    draws: bool = False
+    """Whether it makes random numbers. Its function then takes the elements' indices."""
 
     @functools.cached_property
     def stores(self) -> bool:

@@ -56,6 +56,13 @@ class Pack:
     def lengths(self) -> Tensor:
         return upload(self.sizes, torch.int64, self.device)
 
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """Each element's index in its own tensor."""
+        starts = self.lengths.cumsum(0) - self.lengths
+        starts = starts.repeat_interleave(self.lengths, output_size=self.size)
+        return torch.arange(self.size, device=self.device) - starts
+
     def gather(self, operand: Operand) -> tuple[Tensor, Tensor | None]:
         """The members' data and extra tensors, each end to end."""
         data = self._gather((operand.index, "data"), operand.data)

@@ -47,6 +47,8 @@ class SheetKernels:
             for x in self.scalars
         ]
         loaded = [sheet.load(x).view(-1, ROW) if x else None for x in self.read]
+        if self.launch.stage.draws:
+            loaded.insert(0, sheet.places())
         results = self._results(loaded, scalars)
         del loaded
         for output, window, value in results:
@@ -54,13 +56,15 @@ class SheetKernels:
             if window is None:
                 sheet.store(self._stored(output), value)
             else:
-                share = sheet.reduced(value, _reduction(output))
+                share = sheet.reduced(value, output.reduction)
                 _add_share(output, window, sheet.indices, share)
 
     def _run_range(self, member: int, start: int, stop: int) -> None:
         scalars = [x[member] if _varies(x) else x for x in self.scalars]
         dtype = self.variant.dtype
         loaded = [x.load(member, start, stop, dtype) if x else None for x in self.read]
+        if self.launch.stage.draws:
+            loaded.insert(0, torch.arange(start, stop, device=self.zero.device))
         results = self._results(loaded, scalars)
         del loaded
         for output, window, value in results:
@@ -68,7 +72,7 @@ class SheetKernels:
             if window is None:
                 self.job.store(self._stored(output), member, start, value)
             else:
-                share = getattr(value, _reduction(output))()
+                share = getattr(value, output.reduction)()
                 _add_share(output, window, slice(member, member + 1), share)
 
     def _results(
@@ -99,10 +103,6 @@ def _varies(scalar: Value) -> bool:
 
 def _is_among(value: Tensor, tensors: Sequence[Tensor]) -> bool:
     return any(value is tensor for tensor in tensors)
-
-
-def _reduction(output: Output) -> str:
-    return "amax" if output.action is Action.AMAX else "sum"
 
 
 def _add_share(

@@ -10,7 +10,7 @@ from ..core.job import Job
 from ..core.operands import COPIED_PIECE, ROUNDED_PIECE, Operand
 from ..core.storage import Storage
 from ..core.uploads import upload
-from .rows import Rows, views_like
+from .rows import ROW, Rows, views_like
 
 
 def sheet_size(job: Job) -> int:
@@ -30,6 +30,11 @@ class Sheet(Rows):
     @functools.cached_property
     def indices(self) -> Tensor:
         return upload(self.members, torch.int64, self.device)
+
+    def places(self) -> Tensor:
+        """Each element's index in its own tensor, in rows."""
+        everywhere = torch.arange(self.size, device=self.device).view(-1, ROW)
+        return everywhere - self.column(self._starts_on_device)
 
     def views(self, joined: Tensor, operand: Operand) -> list[Tensor]:
         return views_like(joined, self.starts, self._own(operand.data))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core.operands import on_cpu, piece_size
 from .kernel_function import Variant, kernel_function
-from .launch import Action, Launch, Window
+from .launch import Launch, Window
 from .packs import Pack, Packs
 from .rows import reduce_each
 
@@ -46,7 +46,7 @@ class TorchKernels:
         may_cut = (
             launch.stage.stores and not launch.inputs and job.batch.traits.ordinary
         )
-        limit = self.piece_limit() if may_cut else None
+        limit = self.piece_limit() if may_cut and not launch.stage.draws else None
         for member in alone:
             size = job.sizes[member]
             for start in range(0, size, limit or max(size, 1)):
@@ -101,7 +101,9 @@ class TorchKernels:
         else:
             scalars = self.scalars_of(0)
         inputs = self.inputs_of(slice(pack.members[0], pack.members[-1] + 1))
-        variant = self.variant._replace(reduces=not self.per_parameter)
+        draws = self.launch.stage.draws
+        variant = self.variant._replace(reduces=not self.per_parameter, indexed=draws)
+        inputs += [pack.places] if draws else []
         values = self.call(variant, data, extras, inputs, scalars, None)
         for index in self.launch.stage.written(self.job.scalars.switches):
             if operand := self.operands[index]:
@@ -117,7 +119,7 @@ class TorchKernels:
         pairs = zip(self.launch.stage.outputs, self.launch.results, strict=False)
         wanted = [(output, window) for output, window in pairs if window]
         return [
-            ("amax" if output.action is Action.AMAX else "sum", window, value)
+            (output.reduction, window, value)
             for (output, window), value in zip(wanted, values, strict=True)
         ]
 

@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.scalars import Value, number
@@ -153,6 +154,26 @@ class Shape(NamedTuple):
             "svd": ((rows, rank), (1, rank), (columns, rank)),
         }
         return self._resized((*lead, *factors[decomposition][index]))
+
+
+def shape_through(function: Callable[..., Tensor], *operands: Any) -> Shape:
+    """The shape of what `function` gives, found by running it on meta tensors."""
+    shapes = [x.certain() for x in operands if isinstance(x, Shape)]
+    if misfit := next((x for x in shapes if x.misfit), None):
+        return misfit
+    arguments = [
+        torch.empty(x.sizes, device="meta") if isinstance(x, Shape) else x
+        for x in operands
+    ]
+    try:
+        return Shape(tuple(function(*arguments).shape))
+    except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError) as error:
+        name, why = (
+            function.__name__.removesuffix("_part"),
+            str(error).partition("\n")[0],
+        )
+        sizes = " and ".join(str(x.sizes) for x in shapes)
+        return Shape(misfit=f"`{name}` has no value for {sizes}: {why}")
 
 
 def _between(sizes: Sizes, smaller: Sizes) -> Shape:

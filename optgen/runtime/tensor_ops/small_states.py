@@ -12,6 +12,7 @@ from ..core.job import Job
 from ..core.scalars import Value, where, widest_dtype
 from ..core.terms import StateInfo, StateShape
 from ..core.torch_private import count_versions
+from ..core.uploads import moved
 from .stacks import Alone, Stack
 
 
@@ -22,20 +23,31 @@ def load_small(job: Job, stack: Alone, members: slice) -> list[Value]:
 def store_small(
     job: Job, stack: Alone, members: slice, old: Sequence[Value], new: Sequence[Value]
 ) -> None:
-    shared = job.step.new_shared
     for info, before, value in zip(job.rule.small, old, new, strict=True):
-        is_shared = info.shape is StateShape.SHARED
-        if value is before or not (is_shared or info.key in job.batch.small_shapes):
+        if value is before:
             continue
-        if job.skip is not None:
-            value = where(job.skip, before, value)
-        if not is_shared:
+        if info.shape is StateShape.SHARED:
+            _offer_shared(job, info, before, value, old)
+        elif info.key in job.batch.small_shapes:
+            value = value if job.skip is None else where(job.skip, before, value)
             _store_state(job, info.key, stack, members, value)
-        elif info.key not in shared:
-            # Shared tensors are overwritten in place, one after another.
-            aliased = any(value is x for x in (*old, *shared.values()))
-            copied = aliased and isinstance(value, Tensor)
-            shared[info.key] = value.clone() if copied else value
+
+
+def _offer_shared(
+    job: Job, info: StateInfo, before: Value, value: Value, old: Sequence[Value]
+) -> None:
+    """All jobs that share a number come to one value, but for those that are skipped."""
+    shared = job.step.new_shared
+    place = info.key, job.step.number if info.per_group else None
+    if job.skip is not None:
+        value = where(
+            job.skip, moved(shared.get(place, before), job.skip.device), value
+        )
+    elif place in shared and not job.rule.skips:
+        return
+    # Shared tensors are overwritten in place, one after another.
+    aliased = any(value is x for x in (*old, *shared.values()))
+    shared[place] = value.clone() if aliased and isinstance(value, Tensor) else value
 
 
 def _state_cells(job: Job, key: str, members: slice) -> Sequence[Any]:

@@ -1,7 +1,7 @@
 """Stages with torch code between them, which takes their results and gives them inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,18 +31,26 @@ class StackedStages(Stages):
 
     def run_with(self, kernels: Kernels, job: Job) -> Steps:
         stack, everyone = stack_for(job.batch, len(job.sizes)), slice(None)
+        if job.rule.draws:
+            stack.place = job.place
 
         def launch(
-            index: int, scalars: Sequence[Value], inputs: Sequence[Tensor | None] = ()
+            index: int,
+            scalars: Sequence[Value],
+            inputs: Sequence[Tensor | None] = (),
+            dims: Mapping[int, int] | None = None,
         ) -> Steps:
             stage = self.each[index]
+            outputs = list(stage.outputs)
+            for place, dim in dims.items() if dims else ():
+                outputs[place] = outputs[place]._replace(dim=dim)
             windows = [None if x is None else _input_window(x, job) for x in inputs]
             if stage.stores:
                 kernels(Launch(job, stage, scalars, windows))
                 return ()
-            results = [_result_window(output, job) for output in stage.outputs]
+            results = [_result_window(output, job) for output in outputs]
             kernels(Launch(job, stage, scalars, windows, results))
-            return (yield from _finished(stage.outputs, results, job, stack))
+            return (yield from _finished(outputs, results, job, stack))
 
         old = load_small(job, stack, everyone)
         new = yield from self.glue(job.scalars, launch, stack, *old)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch
+from ..core.job import Job
 from ..core.scalars import Value, widest_dtype
 from ..core.strides import flat, is_dense, same_order
 from ..core.terms import Tensors
@@ -63,6 +64,8 @@ class Alone:
     """The values of one parameter, each in its own shape; scalars are 0-d."""
 
     lead: tuple[int, ...] = ()
+    place: tuple[Any, Any] = (0, 0)
+    """For random numbers: each parameter's position, and the index of its first element here."""
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -72,8 +75,12 @@ class Alone:
     def _padded(self, sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(sizes)
 
-    def _scalar(self, value: Tensor) -> Tensor:
+    def scalar(self, value: Tensor) -> Tensor:
         return value.to(widest_dtype(self.device)).reshape(self._padded(()))
+
+    def restacked(self, x: Tensor) -> Tensor:
+        """The result of an operation that changes the number of dimensions."""
+        return x
 
     def of(self, tensors: Any, dtype: torch.dtype | None = None) -> Tensor:
         """A copy, so that it outlives a change in place."""
@@ -106,7 +113,7 @@ class Alone:
 
     def reduce(self, x: Any, op: str, dim: Dim = None) -> Tensor:
         if dim is None:
-            return self._scalar(_reduce_all(x, op))
+            return self.scalar(_reduce_all(x, op))
         axes = reduced_axes(dim, len(self.shape))
         return _reduce(
             x, op, [axis for axis in axes if -axis <= x.ndim - len(self.lead)]
@@ -152,6 +159,9 @@ class Stack(Alone):
         return self.shaped(
             torch.stack(tensors).to(dtype or self.dtype), tensors[0].shape
         )
+
+    def restacked(self, x: Tensor) -> Tensor:
+        return x.reshape(self._padded(x.shape[1:][-self.rank :]))
 
     def shaped(self, stacked: Tensor, sizes: Sequence[int]) -> Tensor:
         return stacked.view(self._padded(sizes))
@@ -208,20 +218,26 @@ class Stack(Alone):
             if dim is not None:
                 return super().reduce(x, op, dim)
             if x.is_cpu and math.prod(x.shape[1:]) > _NORM_PIECE:
-                return self._scalar(torch.stack([_reduce_all(part, op) for part in x]))
-            return self._scalar(_reduce(_widened(x), op, list(range(-self.rank, 0))))
+                return self.scalar(torch.stack([_reduce_all(part, op) for part in x]))
+            return self.scalar(_reduce(_widened(x), op, list(range(-self.rank, 0))))
         if dim is not None:
             return self.reduce(self.of(x), op, dim)
         if op == "norm" and not x[0].is_cpu:
-            return self._scalar(torch.stack(torch._foreach_norm(x)))
+            return self.scalar(torch.stack(torch._foreach_norm(x)))
         if not x[0].is_cpu:
-            return self._scalar(reduce_each(x, op))
-        return self._scalar(torch.stack([_reduce_all(tensor, op) for tensor in x]))
+            return self.scalar(reduce_each(x, op))
+        return self.scalar(torch.stack([_reduce_all(tensor, op) for tensor in x]))
 
 
 def stack_for(batch: Batch, count: int) -> Stack:
     shape = batch.facts.shape
     return Stack(count, batch.rule.stack_rank(shape), shape, batch.dtype, batch.device)
+
+
+def place_of(job: Job, members: slice, start: int = 0) -> tuple[Tensor, Any]:
+    positions, offsets = job.place
+    offsets = offsets[members] if isinstance(offsets, Tensor) else offsets
+    return positions[members], offsets + start
 
 
 def _alike(values: Sequence[Any], tensors: Sequence[Tensor]) -> bool:

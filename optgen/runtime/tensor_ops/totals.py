@@ -16,7 +16,7 @@ from ..sharded.exchange import all_reduce
 
 class Total(NamedTuple):
     op: Literal["sum", "amax"]
-    over: Literal["group", "optimizer"]
+    over: Literal["group", "optimizer", "model"]
 
     def answer(
         self, waiters: Sequence[Waiter], groups: Sequence[Group], process_group: Any

@@ -22,7 +22,7 @@ typedef struct {
     Chunk *chunks;
     double *partials;
     char *scratch;
-    int64_t chunk_count, scratch_bytes, next_chunk, next_thread, direct;
+    int64_t chunk_count, scratch_bytes, next_chunk, next_thread, direct, reduces;
 } Work;
 
 INLINE real combine(real a, real b, const int is_max) {
@@ -75,6 +75,12 @@ INLINE int is_direct(const Operand *o) {
     return o->format != INT8 && o->reduced == 1 && !(o->mode & (SUM | MAX | ZERO));
 }
 
+/* The CPU's own prefetcher stops while a tile is being reduced, which doubles a norm's time. */
+INLINE void fetch_ahead(const void *tile, int64_t bytes) {
+    for (int64_t b = 2 * bytes; b < 3 * bytes; b += 64)
+        __builtin_prefetch((const void *)((uintptr_t)tile + (uintptr_t)b));
+}
+
 static void run_chunk(const Work *work, int64_t index, Place *places, real *scalars, real *tiles) {
     const Launch *launch = work->launch;
     const Chunk chunk = work->chunks[index];
@@ -101,10 +107,13 @@ static void run_chunk(const Work *work, int64_t index, Place *places, real *scal
             else if (o->mode & READ) meet(o, tensor, start, n, tile, READ);
 #endif
         }
+        places[0].index = (uint32_t)start;
         ((Stage *)launch->stage)(n, places, scalars);
         for (int64_t k = 0; k < launch->operands; k++) {
             const Operand *o = &launch->operand[k];
             real *tile = tiles + k * TILE;
+            if (work->reduces && o->mode & READ && is_direct(o))
+                fetch_ahead(places[k].data, TILE * size_of(o->format));
             if (o->mode & SUM && !o->reduced) partials[k] += fold(n, tile, 0);
             else if (o->mode & MAX && !o->reduced)
                 partials[k] =
@@ -164,6 +173,7 @@ EXPORT int run(const Launch *launch) {
         const Operand *o = &launch->operand[k];
         if (o->mode & (SUM | MAX) && o->reduced * o->inner > slab) slab = o->reduced * o->inner;
         if (o->mode && !is_direct(o)) work.direct = 0;
+        if (o->mode & (SUM | MAX)) work.reduces = 1;
     }
     const int64_t length = (CHUNK + slab - 1) / slab * slab;
     for (int64_t t = 0; t < launch->tensors; t++) {

@@ -26,7 +26,9 @@ typedef struct {
 INLINE float from_bfloat16(Halves x, const int rounding) {
     if (rounding == KAHAN) return compensated(float_of(x.data), float_of(x.rest), BFLOAT16);
     if (rounding != MASTER) return float_of(x.data);
-    return float_of(x.data + (float_of(x.data) == 0 ? 0 : (uint32_t)((int32_t)x.rest >> 16)));
+    const uint32_t joined = x.data + (uint32_t)((int32_t)x.rest >> 16);
+    const uint32_t is_stale = -(uint32_t)((float_of(x.data) == 0) | (float_of(joined) != float_of(joined)));
+    return float_of(joined ^ ((joined ^ x.data) & is_stale));
 }
 
 /* Rounding would carry through a NaN whose lower half is not zero. Where all inputs are

@@ -6,7 +6,7 @@
 #include "formats.h"
 
 /* A stage's equations for one element: `x` has a value for each operand, in and out. */
-typedef void Element(real *x, const real *scalars);
+typedef void Element(real *x, const real *scalars, uint32_t index);
 
 /* No element of a stage depends on another. Loops over operands must vanish before the
    loop over elements is vectorised. */
@@ -28,7 +28,7 @@ INLINE void each_element(int32_t first, int32_t n, STAGE) {
     INDEPENDENT for (int32_t i = first; i < n; i++) {
         real x[MOST_OPERANDS];
         OPERANDS(k) x[k] = load(at[k], i, access[k]);
-        element(x, scalars);
+        element(x, scalars, at[0].index + (uint32_t)i);
         OPERANDS(k) store(at[k], i, access[k], x[k]);
     }
 }
@@ -44,8 +44,8 @@ INLINE void each_pair(int32_t pairs, STAGE) {
             even[k] = from_bfloat16((Halves){data << 16, rest << 16}, access[k].rounding);
             odd[k] = from_bfloat16((Halves){data & 0xFFFF0000, rest & 0xFFFF0000}, access[k].rounding);
         }
-        element(even, scalars);
-        element(odd, scalars);
+        element(even, scalars, at[0].index + 2 * (uint32_t)i);
+        element(odd, scalars, at[0].index + 2 * (uint32_t)i + 1);
         OPERANDS(k) if (access[k].format && access[k].mode & WRITE) {
             const int rounding = access[k].rounding;
             const Halves a = to_bfloat16((float)even[k], rounding, noise(at[k].counter, 2 * (uint32_t)i), 0);
@@ -66,6 +66,7 @@ INLINE void each_tile_of_float16(int32_t n, STAGE) {
             const int format = access[k].format, reads = format == FLOAT16 && access[k].mode & READ;
             here[k] = at[k];
             here[k].counter += (uint32_t)start * STRIDE;
+            here[k].index += (uint32_t)start;
             if (format && access[k].mode) here[k].data = (char *)at[k].data + start * size_of(format);
             if (format && has_rest(access[k])) here[k].rest = (uint16_t *)at[k].rest + start;
             if (reads) widen_run(length, tiles[k][0], here[k].data);

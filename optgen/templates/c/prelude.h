@@ -47,10 +47,10 @@ INLINE int64_t size_of(int64_t format) {
 /* Where a run of one operand's elements starts. */
 typedef struct {
     void *data, *rest;
-    uint32_t counter;
+    uint32_t counter, index; /* For stochastic rounding, and for a spec's random numbers. */
 } Place;
 
-/* The generator of noise.py. */
+/* The hash of hashing.py. */
 INLINE uint32_t mix(uint32_t x) {
     x = (x ^ (x >> 16)) * 0x21F0AAADu;
     x = (x ^ (x >> 15)) * 0x735A2D97u;

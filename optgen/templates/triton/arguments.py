@@ -38,7 +38,8 @@ def load(at, SLOT: tl.constexpr, part, WHOLE: tl.constexpr):
         x = compensated(x, widen(read(at[1], part, TYPES[SLOT], WHOLE)), TYPES[SLOT])
     elif MASTER[SLOT]:
         lower = read(at[1], part, tl.int16, WHOLE).to(tl.int32)
-        x = float_of(bits_of(x) + tl.where(x == 0, 0, lower))
+        joined = float_of(bits_of(x) + lower)
+        x = tl.where((x == 0) | (joined != joined), x, joined)
     return x
 
 

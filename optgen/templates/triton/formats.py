@@ -1,5 +1,6 @@
 """Random bits, rounding and the 8-bit code, which match the runtime's bit for bit."""
 
+from .arithmetic import cos, log, real, sqrt
 from .preamble import REAL, jit, largest, tl
 from .tiles import pointer, read, write
 
@@ -17,6 +18,25 @@ def random_bits(key, stream, part):
     first = mix(key.to(tl.uint32) + stream) + (start + (key >> 32)).to(tl.uint32)
     x = (first + i.to(tl.uint32)) * 0x61C88647
     return (((x ^ (x >> 15)) * 0x735A2D97) >> 1).to(tl.int32)
+
+
+@jit
+def word(x):
+    return x.to(tl.int32).to(tl.uint32)
+
+
+@jit
+def uniform(part, high, low, salt, LANE: tl.constexpr):
+    start, i, _ = part
+    first = (word(high) << 16) + word(low) + start.to(tl.uint32)
+    bits = mix(mix(first + i.to(tl.uint32)) + word(salt) + (LANE << 24))
+    return ((bits >> 9).to(REAL) + 0.5) * 2.0**-23
+
+
+@jit
+def normal(part, high, low, salt):
+    radius = sqrt(real(-2.0) * log(uniform(part, high, low, salt, 0)))
+    return radius * cos(real(6.283185307179586) * uniform(part, high, low, salt, 1))
 
 
 @jit
