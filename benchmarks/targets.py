@@ -2,23 +2,38 @@
 
 import argparse
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import swa_utils
 
 import optgen.optim as optim
-from benchmarks.rivals import report, timm_module
+from benchmarks import rivals
+from benchmarks.rivals import Stepper, report, stepper, timm_module
 from optgen.measuring.contest import machine
 from optgen.measuring.models import MODELS
 from optgen.measuring.timing import alternate, parameters
+from optgen.specs import AdamW, clip_global_norm, ema
 
 MATRICES = {
     "large": [(1024, 1024), (1024, 4096), (4096, 1024)],
     "small": [(64, 64), (64, 256)] * 48,
 }
 Targets = dict[str, float | None]
+HALF: Targets = {"lora": 0.5, "resnet50": 0.5}
+
+
+def race(
+    name: str, ours: Stepper, title: str, peers: list[Stepper], targets: Targets
+) -> None:
+    """Ours against the fastest of `peers`, on each model in `targets`."""
+    for model, target in targets.items():
+        params = parameters((MODELS | MATRICES)[model])
+        steps = {str(index): peer(params) for index, peer in enumerate(peers)}
+        times = alternate(steps | {"ours": ours(params)})
+        report(name, title, model, times.pop("ours"), min(times.values()), target)
 
 
 def compare(
@@ -28,23 +43,10 @@ def compare(
     peers: list[Callable[..., Any]],
     targets: Targets,
 ) -> None:
-    """Ours against the fastest of `peers`, on each model in `targets`."""
-    for model, target in targets.items():
-        params = parameters((MODELS | MATRICES)[model])
-        steps = {str(index): peer(params).step for index, peer in enumerate(peers)}
-        times = alternate(
-            steps
-            | {"ours": optim.get(name)(params, implementation=implementation).step}
-        )
-        ours = times.pop("ours")
-        report(
-            f"{name} {implementation or 'default'}",
-            title,
-            model,
-            ours,
-            min(times.values()),
-            target,
-        )
+    """A race of classes that step with no input."""
+    ours = stepper(optim.get(name), implementation=implementation)
+    theirs = [stepper(peer) for peer in peers]
+    race(f"{name} {implementation or 'default'}", ours, title, theirs, targets)
 
 
 def adamw() -> None:
@@ -105,14 +107,8 @@ def others() -> None:
     classes["Lion"] = [lion_pytorch.Lion, ForeachLion]
     classes["Lamb"] = [timm_module("lamb").Lamb]
     for name, peers in classes.items():
-        if "foreach" in inspect.signature(peers[0]).parameters:
-            peers = [
-                functools.partial(peers[0], foreach=foreach)
-                for foreach in (False, True)
-            ]
-        compare(
-            name, None, "peer's fastest loop", peers, {"lora": 0.5, "resnet50": 0.5}
-        )
+        loops = [loop for peer in peers for loop in rivals.loops(peer)]
+        compare(name, None, "peer's fastest loop", loops, HALF)
 
 
 def low_memory() -> None:
@@ -143,10 +139,67 @@ def muon() -> None:
     compare("Muon", None, "torch", [torch.optim.Muon], dict.fromkeys(MATRICES, 1.0))
 
 
+def patches() -> None:
+    """What a loop does around AdamW's step, as patches and with torch's own tools."""
+
+    def clipped(params: list[Tensor]) -> Callable[[], object]:
+        step = torch.optim.AdamW(params, fused=True).step
+        return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), step())
+
+    def averaged(params: list[Tensor]) -> Callable[[], object]:
+        step, update = clipped(params), swa_utils.get_ema_multi_avg_fn(0.999)
+        averages = [p.detach().clone() for p in params]
+        return lambda: (step(), update(averages, params, 1))
+
+    ours = stepper(AdamW.patched(clip_global_norm).build())
+    race(
+        "AdamW, clip", ours, "torch fused, clip", [clipped], {"lora": 0.6, "gpt2": 0.8}
+    )
+    ours = stepper(AdamW.patched(clip_global_norm, ema).build())
+    race("AdamW, clip, ema", ours, "torch fused, clip, ema", [averaged], {"gpt2": 0.8})
+
+
+def recent() -> None:
+    """Both sides get the same settings, and the same ready-made inputs."""
+    import momo
+    import pytorch_optimizer
+    import schedulefree
+
+    heavy_ball = {"lr": 1e-3, "momentum": 0.9}
+    classes: dict[str, tuple[Any, dict[str, Any]]] = {
+        "AdamP": (timm_module("adamp").AdamP, {}),
+        "SGDP": (timm_module("sgdp").SGDP, heavy_ball),
+        "NAdamW": (timm_module("nadamw").NAdamW, {}),
+        "SGDW": (timm_module("sgdw").SGDW, heavy_ball),
+        "AdafactorBigVision": (timm_module("adafactor_bv").AdafactorBigVision, {}),
+        "Signum": (pytorch_optimizer.SignSGD, {}),
+        "RAdamScheduleFree": (schedulefree.RAdamScheduleFree, {}),
+        "SophiaH": (pytorch_optimizer.SophiaH, {}),
+        "Adahessian": (rivals.adahessian, {}),
+        "MoMo": (momo.Momo, {}),
+        "SGLD": (rivals.NoisySGD, {}),
+    }
+    for name, (peer, settings) in classes.items():
+        cls = optim.get(name)
+        inputs = cls.rule.inputs.keys if cls.rule.inputs else ()
+        peers = [stepper(each, inputs, **settings) for each in rivals.loops(peer)]
+        ours = stepper(cls, inputs, **settings)
+        race(f"{name} default", ours, "peer's fastest loop", peers, HALF)
+
+
 if __name__ == "__main__":
     sections = {
         section.__name__: section
-        for section in (adamw, fused, others, low_memory, tensor_lr, muon)
+        for section in (
+            adamw,
+            fused,
+            others,
+            low_memory,
+            tensor_lr,
+            muon,
+            patches,
+            recent,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")

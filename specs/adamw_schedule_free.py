@@ -1,7 +1,7 @@
 from sympy import sqrt
 
 from optgen import Peer, Shared, State, optimizer
-from optgen.specs.sgd_schedule_free import NOT_TRAINING, averaging
+from optgen.specs.sgd_schedule_free import NOT_TRAINING, UNPATCHABLE, averaging
 
 
 def train(p, z, training, betas):
@@ -26,7 +26,7 @@ def eval(p, z, training, betas):
         unused=("scheduled_lr",),
     ),
     methods=(train, eval),
-    unpatchable={"weight_decay": "a decay has to move `z` as well as the parameter"},
+    unpatchable=UNPATCHABLE,
 )
 def AdamWScheduleFree(
     p, g, t,

@@ -14,6 +14,22 @@ from optgen import (
 )
 
 
+def sides(p):
+    """The shorter and the longer side of the parameter, as a matrix."""
+    rows = shape(p)[0]
+    return Min(rows, numel(p) // rows), Max(rows, numel(p) // rows)
+
+
+def projector_shape(p, rank):
+    shorter, _ = sides(p)
+    return shorter, Min(shorter, rank)
+
+
+def projected_shape(p, rank):
+    shorter, longer = sides(p)
+    return longer, Min(shorter, rank)
+
+
 @optimizer(
     paper="Zhao et al., GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection, arXiv:2403.03507",
     follows="pytorch_optimizer.GaLore",
@@ -24,27 +40,9 @@ from optgen import (
 def GaLore(
     p, g, t,
     m=State("exp_avg"), v=State("exp_avg_sq"),
-    P=State(
-        "projector", dtype="float32", exact=True,
-        shape=lambda p, rank: (
-            Min(shape(p)[0], numel(p) // shape(p)[0]),
-            Min(shape(p)[0], numel(p) // shape(p)[0], rank),
-        ),
-    ),
-    M=State(
-        "projected_exp_avg",
-        shape=lambda p, rank: (
-            Max(shape(p)[0], numel(p) // shape(p)[0]),
-            Min(shape(p)[0], numel(p) // shape(p)[0], rank),
-        ),
-    ),
-    V=State(
-        "projected_exp_avg_sq",
-        shape=lambda p, rank: (
-            Max(shape(p)[0], numel(p) // shape(p)[0]),
-            Min(shape(p)[0], numel(p) // shape(p)[0], rank),
-        ),
-    ),
+    P=State("projector", shape=projector_shape, dtype="float32", exact=True),
+    M=State("projected_exp_avg", shape=projected_shape),
+    V=State("projected_exp_avg_sq", shape=projected_shape),
     *, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.0, eps=1e-6,
     rank=None, update_proj_gap=50, scale=1.0, max_precondition_dim=10000,
 ):

@@ -7,7 +7,10 @@ from optgen import Peer, State, norm, optimizer
     paper="You et al., Large Batch Optimization for Deep Learning, arXiv:1904.00962",
     follows="timm.optim.Lamb",
     peer=Peer(in_group={"step": "step"}, only={"caution": False, "corrected_weight_decay": False}),
-    unpatchable={"weight_decay": "its weight decay also turns the trust ratio on"},
+    unpatchable={
+        "weight_decay": "its weight decay also turns the trust ratio on",
+        "clip_global_norm": "it clips by a `max_grad_norm` of its own",
+    },
 )
 def Lamb(
     p, g, t,

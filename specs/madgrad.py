@@ -7,9 +7,10 @@ from optgen import State, optimizer
     paper="Defazio and Jelassi, Adaptivity without Compromise, arXiv:2101.11075",
     follows="timm.optim.MADGRAD",
     step="int",
-    unpatchable={
-        "update": "it has no `update`, as it computes the weights afresh from their first values",
-    },
+    unpatchable=dict.fromkeys(
+        ("update", "hyperball", "lookahead"),
+        "it has no `update`, as it computes the weights afresh from their first values",
+    ),
 )
 def MADGRAD(
     p, g, t,

@@ -2,7 +2,7 @@
 
 from sympy import Abs, Max, Min, sign, sqrt
 
-from optgen import machine_eps, mean, ndim, norm, patch, sum
+from optgen import Shared, State, first, machine_eps, mean, ndim, norm, old, patch, sum
 
 FLOAT32_EPS = 2.0**-23
 
@@ -81,3 +81,34 @@ def cautious_weight_decay(update, p, lr, weight_decay):
         weight_decay: a decayed weight shrinks by lr times this
     """
     p = (1 - lr * weight_decay) * p if update * p >= 0 else p
+
+
+@patch(after="update", replaces="weight_decay", paper="arXiv:2506.02285")
+def corrected_decay(p, lr, weight_decay, max_lr=Shared("max_lr_snapshot", lambda lr: lr)):
+    """Let the weight decay fall with the learning rate, from the constructor's.
+
+    Args:
+        weight_decay: each step shrinks the weights by this times lr**2 / the constructor's lr
+    """
+    max_lr = max_lr  # It keeps its first value.
+    p = (1 - lr * weight_decay * (lr / max_lr if max_lr > 0 else 1)) * p
+
+
+@patch(after="p", replaces="weight_decay", paper="arXiv:2606.16899")
+def hyperball(
+    p, update, lr, weight_decay,
+    init_norm=State("init_norm", shape="scalar", dtype="float32"),
+):
+    """Keep each matrix at its first norm, and step by `lr` times that norm.
+
+    Args:
+        weight_decay: adds this multiple of the weights to the update, before that is scaled
+    """
+    if ndim(p) > 1:
+        if first(init_norm):
+            init_norm = norm(old(p))
+        direction = update + weight_decay * old(p)
+        p = old(p) - lr * init_norm * direction / Max(norm(direction), 1e-12)
+        p = p * init_norm / Max(norm(p), 1e-12)
+    else:
+        p = p - lr * weight_decay * old(p)

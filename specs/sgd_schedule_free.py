@@ -3,6 +3,10 @@ from sympy import Max
 from optgen import Peer, Shared, State, optimizer
 
 NOT_TRAINING = "call `optimizer.train()` before `step()`, and again after each `eval()`"
+UNPATCHABLE = {
+    "weight_decay": "a decay has to move `z` as well as the parameter",
+    "p": "its parameter is tied to `z` and to an average of its own",
+}
 
 
 def train(p, z, training, momentum):
@@ -36,7 +40,7 @@ def averaging(t, lr, lr_max, weight_sum, warmup_steps, r, weight_lr_power):
         unused=("scheduled_lr",),
     ),
     methods=(train, eval),
-    unpatchable={"weight_decay": "a decay has to move `z` as well as the parameter"},
+    unpatchable=UNPATCHABLE,
 )
 def SGDScheduleFree(
     p, g, t,

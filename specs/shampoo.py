@@ -18,6 +18,18 @@ from optgen import (
 FLOAT32_EPS = 2.0**-23
 
 
+def columns(p):
+    return numel(p) // shape(p)[0]
+
+
+def left_square(p):
+    return shape(p)[0], shape(p)[0]
+
+
+def right_square(p):
+    return columns(p), columns(p)
+
+
 def inverse_root(statistic, two_sided, floor, resolution):
     """The power -1/4 for one of two sides, or -1/2 for a side on its own."""
     values, vectors = eigh(statistic)
@@ -38,23 +50,15 @@ def Shampoo(
     p, g, t,
     b=State("momentum_buffer"),
     L=State(
-        "pre_cond_0", dtype="float32", exact=True,
+        "pre_cond_0", shape=left_square, dtype="float32", exact=True,
         init=lambda p, matrix_eps: matrix_eps * eye(shape(p)[0]),
-        shape=lambda p: (shape(p)[0], shape(p)[0]),
     ),
-    L_root=State(
-        "inv_pre_cond_0", dtype="float32", exact=True,
-        shape=lambda p: (shape(p)[0], shape(p)[0]),
-    ),
+    L_root=State("inv_pre_cond_0", shape=left_square, dtype="float32", exact=True),
     R=State(
-        "pre_cond_1", dtype="float32", exact=True,
-        init=lambda p, matrix_eps: matrix_eps * eye(numel(p) // shape(p)[0]),
-        shape=lambda p: (numel(p) // shape(p)[0], numel(p) // shape(p)[0]),
+        "pre_cond_1", shape=right_square, dtype="float32", exact=True,
+        init=lambda p, matrix_eps: matrix_eps * eye(columns(p)),
     ),
-    R_root=State(
-        "inv_pre_cond_1", dtype="float32", exact=True,
-        shape=lambda p: (numel(p) // shape(p)[0], numel(p) // shape(p)[0]),
-    ),
+    R_root=State("inv_pre_cond_1", shape=right_square, dtype="float32", exact=True),
     diagonal=State("diagonal", init=lambda matrix_eps: matrix_eps, dtype="float32"),
     *, lr=1e-3, momentum=0.0, weight_decay=0.0, weight_decouple=False, fixed_decay=False,
     preconditioning_compute_steps=1, matrix_eps=1e-6, max_precondition_dim=10000,

@@ -11,6 +11,7 @@ from optgen.specs.adam import check_adam_arguments
     step="int",
     sparse="only",
     complex=False,
+    unpatchable={"p": "it sees only the rows that a gradient touches, and not the whole weights"},
 )
 def SparseAdam(
     p, g, t,

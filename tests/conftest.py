@@ -1,11 +1,13 @@
 import os
+import zlib
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import WIDE
+from tests.integration.pair import Pair
+from tests.support import THINNED, WIDE
 
 # Kernels built by the tests stay out of the user's own cache.
 os.environ.setdefault(
@@ -23,6 +25,17 @@ def pytest_configure(config):
         raise pytest.UsageError("these tests need a CUDA GPU, and there is none")
 
 
+def _is_thinned_out(item, seen):
+    """Keeps one case in five, and other ones for each class and each test."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    name = given.get("name")
+    if name not in THINNED or item.path.parent.name == "catalogue":
+        return False
+    seen[key := (item.function, name, given.get("device"))] += 1
+    start = zlib.crc32(item.originalname.encode()) + THINNED.index(name)
+    return (start + seen[key]) % 5 != 0
+
+
 def pytest_collection_modifyitems(config, items):
     if WIDE:
         return
@@ -31,10 +44,28 @@ def pytest_collection_modifyitems(config, items):
         sample = item.get_closest_marker("one_in")
         passed_over = sample and seen[item.function] % sample.args[0]
         seen[item.function] += 1
-        wide = passed_over or item.get_closest_marker("wide")
+        wide = (
+            passed_over
+            or item.get_closest_marker("wide")
+            or _is_thinned_out(item, seen)
+        )
         (left_out if wide else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+@pytest.fixture
+def triton_on_cpu(monkeypatch):
+    pytest.importorskip("triton")
+    pytest.importorskip("numpy", reason="Triton's interpreter needs NumPy")
+    monkeypatch.setenv("OPTGEN_CPU_KERNELS", "triton")
+
+
+@pytest.fixture(scope="session")
+def pair():
+    ranks = Pair()
+    yield ranks
+    ranks.stop()
 
 
 @pytest.fixture(autouse=True)

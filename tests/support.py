@@ -3,11 +3,13 @@
 import functools
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from optgen.checking.admission import accepted_shapes
+from optgen.checking.feeding import made_up_inputs
 from optgen.compiler import IMPLEMENTATIONS, analyse, module_source
 from optgen.output.loaded import run_source
 from optgen.targets import catalogue
@@ -19,6 +21,9 @@ ROOT = Path(__file__).parent.parent
 WIDE = bool(os.environ.get("OPTGEN_WIDE"))
 """Set by `make test-all`: sweep everything, where `make test` takes a sample."""
 SPECS = {spec.name: spec for file in catalogue() for spec in file.specs}
+THINNED = """AdamP SGDP NAdamW SGDW AdafactorBigVision Signum RAdamScheduleFree SophiaH
+Adahessian MoMo SGLD APOLLO Kron""".split()
+"""Outside tests/catalogue, `make test` takes only a share of these classes' cases."""
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="there is no CUDA GPU"
 )
@@ -41,7 +46,8 @@ def fresh_class(spec):
 
 @functools.cache
 def required(name):
-    return required_settings(algorithm(name), optimizer_class(name))
+    settings = required_settings(algorithm(name), optimizer_class(name))
+    return {key: x for key, x in settings.items() if key != "seed"}
 
 
 def shapes_for(name, shapes):
@@ -79,8 +85,26 @@ def set_gradients(optimizer, seed):
         p.grad = grad.to(p).to_sparse(min(p.ndim, 1)) if sparse else grad.to(p)
 
 
+def inputs_for(optimizer):
+    """Values for whatever its `step` takes besides the gradients."""
+    name = type(optimizer).__name__
+    if (
+        not hasattr(optimizer, "rule")
+        and name in SPECS
+        and algorithm(name).program.inputs
+    ):
+        # Plain code has no rule to say what it takes.
+        rule = optimizer_class(name).rule
+        optimizer = SimpleNamespace(rule=rule, param_groups=optimizer.param_groups)
+    return made_up_inputs(optimizer)
+
+
+def fed_step(optimizer):
+    return optimizer.step(**inputs_for(optimizer))
+
+
 def take_steps(optimizer, steps):
     """`steps` is a range, so that a resumed run can go on with the same gradients."""
     for seed in steps:
         set_gradients(optimizer, seed)
-        optimizer.step()
+        fed_step(optimizer)

@@ -74,12 +74,55 @@ SWITCHES = {
         {"safeguard_warmup": True},
         {"d0": 1e-3, "d_coef": 2.0, "growth_rate": 1.1},
     ],
+    # At these values of delta, each kind of projection is taken on some steps.
+    "AdamP": [
+        {"nesterov": True, "betas": (0.5, 0.8)},
+        DECAY | {"delta": 2.2, "wd_ratio": 0.3, "eps": 0.01},
+    ],
+    "SGDP": [
+        {"momentum": 0.9, "dampening": 0.2},
+        DECAY
+        | {
+            "momentum": 0.5,
+            "nesterov": True,
+            "delta": 2.2,
+            "wd_ratio": 0.3,
+            "eps": 0.01,
+        },
+    ],
+    "NAdamW": [
+        {"weight_decay": 0, "maximize": True},
+        DECAY | {"clipping_threshold": 0.9, "betas": (0.5, 0.8), "eps": 0.01},
+    ],
+    "SGDW": [
+        {"momentum": 0.9, "dampening": 0.2, "maximize": True},
+        DECAY | {"momentum": 0.9, "nesterov": True},
+    ],
+    "AdafactorBigVision": [
+        DECAY | {"momentum": None, "unscaled_wd": True, "decay_offset": 3, "eps": 0.1},
+        {"min_dim_size_to_factor": 1, "decay_rate": 0.5, "beta2_cap": 0.6},
+        DECAY
+        | {"min_dim_size_to_factor": 3, "clipping_threshold": 0.9, "momentum": 0.5},
+    ],
+    "Signum": [*_DECAY_MODES[:2], DECAY | {"momentum": 0}, {"momentum": 0.5}],
+    "RAdamScheduleFree": [
+        {"r": 0.5, "weight_lr_power": 1.5, "eps": 0.01},
+        DECAY | {"silent_sgd_phase": False, "betas": (0.5, 0.8)},
+    ],
+    "SophiaH": [*_DECAY_MODES, {"betas": (0.5, 0.8), "eps": 0.3, "rho": 2.0}],
+    "Adahessian": [
+        {"avg_conv_kernel": True, "betas": (0.5, 0.8)},
+        DECAY | {"hessian_power": 0.5, "eps": 0.01},
+    ],
 }
 
 ONLY_THEIRS = {
     "Mars": {"exp_avg_sq"},
     "StableAdamW": {"eps_sq", "kahan_comp"},
     "CAME": {"RMS"},
+    "SGDW": {"momentum_buffer"},
+    "SophiaH": {"hessian"},
+    "Adahessian": {"hessian step"},
 }
 """State keys that the peer may hold, and never reads or fills with a constant."""
 
@@ -89,9 +132,14 @@ IN_THEIR_GROUP = {"step", "lr_max", "weight_sum"}
 LEFT_OUT = {
     "caution", "corrected_weight_decay", "use_triton", "decoupled_weight_decay",
     "decouple_lr", "max_lr", "kahan_sum", "triton", "gradient_release", "fsdp_in_use",
-    "slice_p", "merge_dims", "data_format", "kwargs",
+    "slice_p", "merge_dims", "data_format", "kwargs", "momentum_dtype",
+    "update_period", "num_samples", "hessian_distribution", "update_each", "n_samples",
+    "no_deprecation_warning", "mu_dtype", "precond_dtype", "flatten", "flatten_start_dim",
+    "flatten_end_dim", "deterministic",
 }  # fmt: skip
 """Arguments that some peer has and we do not."""
 
 MATRIX_METHODS = ("Shampoo", "SOAP", "GaLore")
-MODERN = (*SWITCHES, "CautiousAdamW", *MATRIX_METHODS)
+OWN_TESTS = ("MoMo", "APOLLO", "Kron")
+"""Their peers keep states in another form, so each has a comparison of its own."""
+MODERN = (*SWITCHES, "CautiousAdamW", *MATRIX_METHODS, *OWN_TESTS, "SGLD")

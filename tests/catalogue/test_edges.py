@@ -14,6 +14,7 @@ from tests.support import (
     SPECS,
     WIDE,
     algorithm,
+    fed_step,
     make,
     optimizer_class,
     params_of,
@@ -27,6 +28,10 @@ BUSIEST = {name: switches[-1] for name, switches in SWITCHES.items()} | {
     "SOAP": {"precondition_frequency": 2},
     "GaLore": {"rank": 2, "update_proj_gap": 2},
     "CautiousAdamW": {"amsgrad": True},
+    "MoMo": {"use_fstar": True, "bias_correction": True, "weight_decay": 0.1},
+    "APOLLO": {"rank": 2, "update_proj_gap": 2},
+    "Kron": {"preconditioner_update_probability": 0.5, "memory_save_mode": "one_diag"},
+    "SGLD": {"weight_decay": 0.1},
 }
 
 
@@ -76,7 +81,7 @@ def test_an_idle_step_creates_every_state_and_moves_nothing(name, busy):
     idle.param_groups[0]["lr"] = 0.0
     for p in params_of(idle):
         p.grad = torch.zeros_like(p)
-    idle.step()
+    fed_step(idle)
     for p, q, origin in zip(
         params_of(idle), params_of(stepped), random_tensors(SHAPES), strict=True
     ):
@@ -88,12 +93,14 @@ def test_an_idle_step_creates_every_state_and_moves_nothing(name, busy):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", MODERN)
 def test_16_bit_parameters_stay_finite_and_gradients_are_kept(name, dtype):
-    optimizer = fresh(name, dtype, **{"rank": 2} if name == "GaLore" else {})
+    optimizer = fresh(
+        name, dtype, **{"rank": 2} if name in ("GaLore", "APOLLO") else {}
+    )
     for step, size in enumerate([0, 1e-4, 0, 1, 1e-6, 30, 0, 1e-3]):
         grads = [size * x for x in random_tensors(SHAPES, step, dtype)]
         for p, grad in zip(params_of(optimizer), grads, strict=True):
             p.grad = grad.clone()
-        optimizer.step()
+        fed_step(optimizer)
         for p, grad in zip(params_of(optimizer), grads, strict=True):
             assert p.isfinite().all(), (step, p.shape)
             assert torch.equal(p.grad, grad)

@@ -6,8 +6,9 @@ import itertools
 import pytest
 import torch
 
-import optgen.specs.patches
+import optgen.specs
 from optgen.checking.hazards import hazards
+from optgen.compiler import PLAIN_IMPLEMENTATIONS, build_plain_class
 from optgen.errors import SpecError
 from optgen.language.declarations import Patch
 from optgen.language.reader import read_spec
@@ -19,12 +20,12 @@ from tests.catalogue.peers import (
     start,
     timm_module,
 )
-from tests.support import IMPLEMENTATIONS, SPECS, WIDE, required
+from tests.support import IMPLEMENTATIONS, SPECS, WIDE, required, take_steps
 
 PATCHES = {
     name: value
-    for name, value in vars(optgen.specs.patches).items()
-    if isinstance(value, Patch)
+    for name in optgen.specs.__all__
+    if isinstance(value := getattr(optgen.specs, name), Patch)
 }
 ADAM = {"lr": 1e-2, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
 SECOND_GROUP = {"lr": 0.02}
@@ -35,10 +36,18 @@ def patched(base, patch):
     return SPECS[base].patched(PATCHES[patch])
 
 
-def assert_matches(cls, settings, theirs):
-    for implementation in IMPLEMENTATIONS:
-        ours = start(cls, settings | {"implementation": implementation}, SECOND_GROUP)
-        assert_same_path(advance(ours), theirs, implementation)
+def classes(spec):
+    """Each with its implementations. Plain code joins in the wide run."""
+    yield spec.build(), IMPLEMENTATIONS
+    if WIDE:
+        yield build_plain_class(spec), PLAIN_IMPLEMENTATIONS
+
+
+def assert_matches(spec, settings, theirs):
+    for cls, implementations in classes(spec):
+        for name in implementations:
+            ours = start(cls, settings | {"implementation": name}, SECOND_GROUP)
+            assert_same_path(advance(ours), theirs, name)
 
 
 @pytest.mark.parametrize("settings", [{}, ADAM | {"amsgrad": True}])
@@ -46,7 +55,7 @@ def test_cautious_adamw_matches_timm(settings):
     peer = start(
         load("timm.optim.AdamWLegacy"), settings | {"caution": True}, SECOND_GROUP
     )
-    assert_matches(SPECS["CautiousAdamW"].build(), settings, advance(peer))
+    assert_matches(SPECS["CautiousAdamW"], settings, advance(peer))
 
 
 @pytest.mark.parametrize(
@@ -74,12 +83,27 @@ def test_cautious_adamw_matches_timm(settings):
             {},
             {"cautious_weight_decay": True, "storage_dtype": "float64"},
         ),
+        (
+            "corrected_decay",
+            "timm.optim.AdamWLegacy",
+            {},
+            {},
+            {"corrected_weight_decay": True},
+        ),
+        (
+            "hyperball",
+            "heavyball.HyperBallAdamW",
+            # That class keeps no momentum, whatever its first beta.
+            {"eps": 1e-30, "betas": (0.0, 0.99)},
+            {},
+            {"storage_dtype": "float64"},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_patch_on_the_update_matches_its_oracle(patch, oracle, common, ours, theirs):
     peer = advance(start(load(oracle), ADAM | common | theirs, SECOND_GROUP))
-    assert_matches(patched("AdamW", patch).build(), ADAM | common | ours, peer)
+    assert_matches(patched("AdamW", patch), ADAM | common | ours, peer)
 
 
 def clip_units(params):
@@ -109,7 +133,7 @@ def test_a_patch_on_the_gradient_matches_its_oracle_and_precedes_decay(
 ):
     settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
     peer = advance(start(torch.optim.SGD, settings, SECOND_GROUP), before_step=oracle)
-    assert_matches(patched("SGD", patch).build(), settings | ours, peer)
+    assert_matches(patched("SGD", patch), settings | ours, peer)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
@@ -120,6 +144,45 @@ def test_orthograd_does_not_scale_rounding_error_up(dtype):
         p.grad = 0.3 * p
     patched("SGD", "orthograd").build()(params, lr=1.0).step()
     assert all(map(torch.equal, params, origins))
+
+
+@pytest.mark.parametrize("patch", ["ema", "lookahead", "hyperball"])
+def test_a_patch_starts_from_the_weights_before_the_first_step(patch):
+    """Adagrad allocates its own states in the constructor."""
+    p, kept = torch.ones(2, 2), {"ema": "ema", "lookahead": "slow_params"}
+    cls = patched("Adagrad", patch).build()
+    optimizer = cls([p], lr=0.0, implementation="single")
+    p.grad = p.fill_(5).clone()
+    optimizer.step()
+    assert (p == 5).all()
+    assert patch not in kept or (optimizer.state[p][kept[patch]] == 5).all()
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "master"])
+def test_hyperball_holds_narrow_weights_to_their_first_norm(rounding):
+    p = torch.randn(64, 64).bfloat16()
+    origin = p.float()
+    cls = patched("AdamW", "hyperball").build()
+    optimizer = cls([p], lr=0.05, rounding=rounding, implementation="foreach")
+    take_steps(optimizer, range(20))
+    assert (p - origin).norm() > 0.2 * origin.norm()
+    torch.testing.assert_close(p.float().norm(), origin.norm(), rtol=2**-9, atol=0)
+
+
+def test_corrected_decay_keeps_its_peak_rate_through_a_checkpoint():
+    p, cls = torch.ones(1), patched("SGD", "corrected_decay").build()
+    saved = cls([p], lr=0.5, weight_decay=1.0)
+    saved.param_groups[0]["lr"] = 0.25
+    resumed = cls([p], lr=0.25, implementation="single")
+    resumed.load_state_dict(saved.state_dict())
+    p.grad = torch.zeros(1)
+    resumed.step()
+    assert p.item() == 1 - 0.25**2 / 0.5
+
+
+def test_two_patches_cannot_both_take_over_the_decay():
+    with pytest.raises(SpecError, match="`corrected_decay` has replaced already"):
+        patched("AdamW", "corrected_decay").patched(PATCHES["hyperball"]).build()
 
 
 @pytest.mark.parametrize("patch", PATCHES)
@@ -140,7 +203,7 @@ def test_every_patch_fits_or_says_why_not(base):
     spec = SPECS[base]
     arguments = {h.name for h in read_spec(spec).hyperparameters}
     for name, patch in PATCHES.items():
-        touched = (patch.after, *patch.replaces)
+        touched = (name, patch.after, *patch.replaces)
         reasons = [spec.conventions.unpatchable.get(each) for each in touched]
         if name in [p.name for p in spec.patches]:
             reasons.append("clashes with a name of the base")
@@ -171,7 +234,10 @@ def test_a_patched_spec_agrees_with_the_reference_or_is_refused(base, patch):
         return
     if any(h.name == "weight_decay" for h in read_spec(spec).hyperparameters):
         settings = settings | {"weight_decay": 0.1}
-    variants = {name: {"implementation": name} for name in IMPLEMENTATIONS}
+    if patch == "lookahead":
+        settings = settings | {"lookahead_k": 2}
     shapes = ((6, 6), (7,), (3, 4, 2), (), (5, 5))
-    found = disagreement(spec, spec.build(), settings, variants, shapes=shapes, steps=3)
-    assert all(finding.agrees for finding in found.values()), found
+    for cls, implementations in classes(spec):
+        variants = {name: {"implementation": name} for name in implementations}
+        found = disagreement(spec, cls, settings, variants, shapes=shapes, steps=3)
+        assert all(finding.agrees for finding in found.values()), found

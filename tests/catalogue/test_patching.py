@@ -9,10 +9,18 @@ from sympy import Max, Min
 from optgen import State, patch
 from optgen.checking.reference import Reference
 from optgen.errors import SpecError
+from optgen.language.reader import read_spec
 from optgen.specs import MADGRAD, SGD, AdamW, cautious, clip_update, grams
 from tests.support import SPECS, required
 
 AtModuleLevel = AdamW.patched(grams)
+BESIDE_THE_UPDATE = {
+    "weight_decay": 0.0,
+    "lambd": 0.0,
+    "temperature": 0.0,
+    "silent_sgd_phase": False,
+}
+"""Settings that turn off whatever else moves the weights, or holds them still."""
 
 
 @patch(after="update")
@@ -141,16 +149,20 @@ def test_a_spec_without_an_update_gives_its_reason():
     "name", [n for n, s in SPECS.items() if "update" not in s.conventions.unpatchable]
 )
 def test_update_is_all_that_a_spec_steps_against(name):
+    inputs = read_spec(SPECS[name]).inputs
+
     def moves(spec):
         p = torch.ones(4, 4, dtype=torch.float64)
         reference = Reference(spec, [p], **required(name))
-        for decay in {"weight_decay", "lambd"} & reference.param_groups[0].keys():
-            reference.param_groups[0][decay] = 0.0
+        group = reference.param_groups[0]
+        group |= {key: off for key, off in BESIDE_THE_UPDATE.items() if key in group}
         if spec.conventions.methods:
             reference.call("train")
         for _ in range(3):
             p.grad = torch.randn_like(p)
-            reference.step()
+            reference.step(
+                **{x.key: 1.0 if x.is_scalar else [p.grad.abs()] for x in inputs}
+            )
         return bool((p != 1).any())
 
     assert moves(SPECS[name])

@@ -28,14 +28,18 @@ CONTINUED = [
     ),
     ("Yogi", {"maximize": True}),
     ("GaLore", {}),
+    ("APOLLO", {"weight_decay": 0.1}),
     ("Shampoo", {"matrix_eps": 1e-3}),
     ("SOAP", {"max_precondition_dim": 1}),
 ]
 REFUSED = [
-    *((name, {"caution": True}) for name in "Lamb Adan Adopt LaProp Mars".split()),
+    *(
+        (name, {"caution": True})
+        for name in "Lamb Adan Adopt LaProp Mars AdamP SGDP NAdamW SGDW".split()
+    ),
     *(
         (name, {"corrected_weight_decay": True})
-        for name in "Lamb Adopt LaProp NovoGrad".split()
+        for name in "Lamb Adopt LaProp NovoGrad NAdamW SGDW".split()
     ),
     ("AdEMAMix", {"cautious": True}),
     ("AdEMAMix", {"stable_adamw": True}),
@@ -45,6 +49,10 @@ REFUSED = [
     ("Shampoo", {"momentum": 0.5}),
     ("SOAP", {}),
     ("GaLore", LOW_RANK),
+    ("AdafactorBigVision", {"caution": True}),
+    ("AdafactorBigVision", {"corrected_weight_decay": True}),
+    ("MoMo", {}),
+    ("Kron", {}),
 ]
 
 
@@ -67,8 +75,8 @@ def hand_over(source, target, **options):
 @pytest.mark.parametrize("name, settings", CONTINUED, ids=str)
 def test_the_run_of_a_peer_goes_on(name, settings):
     theirs = advance(started(peer_class(name), name, settings), range(4))
-    # The peer's groups hold all its settings but `maximize`.
-    given = {key: x for key, x in settings.items() if key == "maximize"}
+    # The peer's groups hold all its settings but these.
+    given = {k: x for k, x in settings.items() if k in ("maximize", "avg_conv_kernel")}
     first = advance(hand_over(theirs, ours(name, given)), range(4, 6))
     second = advance(hand_over(first, ours(name, given)), range(6, 8))
     assert_same_path(second, advance(theirs, range(4, 8)))

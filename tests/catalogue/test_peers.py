@@ -10,6 +10,7 @@ from tests.catalogue.cases import (
     LEFT_OUT,
     MATRIX_METHODS,
     ONLY_THEIRS,
+    OWN_TESTS,
     SWITCHES,
 )
 from tests.catalogue.peers import (
@@ -69,14 +70,34 @@ def test_parameters_and_states_match_the_peer(name, settings):
                 assert_close(group[key], theirs.param_groups[0][key], key)
 
 
-@pytest.mark.parametrize("name", [*SWITCHES, *MATRIX_METHODS])
+def test_big_vision_factors_the_dimensions_that_the_peer_does():
+    name, settings = "AdafactorBigVision", {"min_dim_size_to_factor": 1}
+    shapes = (
+        (4, 4),
+        (5, 3, 2, 2),
+        (2, 3, 3, 3),
+        (2, 5, 2, 1, 4),
+        (6, 1),
+        (1, 1, 3),
+        (),
+    )
+    theirs = advance(start(peer_class(name), settings, shapes=shapes))
+    for implementation in IMPLEMENTATIONS:
+        chosen = settings | {"implementation": implementation}
+        ours = advance(start(optimizer_class(name), chosen, shapes=shapes))
+        assert_same_path(ours, theirs, implementation)
+        assert_same_states(name, ours, theirs)
+
+
+@pytest.mark.parametrize("name", [*SWITCHES, *MATRIX_METHODS, *OWN_TESTS])
 def test_arguments_have_the_order_and_defaults_of_the_peer(name):
     ours = inspect.signature(optimizer_class(name)).parameters
-    theirs = inspect.signature(peer_class(name)).parameters
+    arguments = inspect.signature(peer_class(name)).parameters
+    theirs = {"rho" if key == "p" else key: x for key, x in arguments.items()}
     assert theirs.keys() - ours.keys() <= LEFT_OUT
     positional = [k for k, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert positional == [key for key in theirs if key in ours][: len(positional)]
     for key in (theirs.keys() & ours.keys()) - {"foreach", *required(name)}:
         assert ours[key].default == theirs[key].default, key
     for key in required(name):
-        assert theirs[key].default in (None, inspect.Parameter.empty)
+        assert not isinstance(theirs[key].default, int | float)

@@ -65,7 +65,7 @@ def assert_agrees(spec, settings=None, dtype=torch.float64, refusal=None, **more
         found = disagreement(spec, cls, each, variants(spec), dtype, **more)
         faults = {name: x.fault for name, x in found.items() if x.fault}
         refused = {name: x for name, x in faults.items() if refusal and refusal in x}
-        assert faults == refused, each
+        assert faults == refused, (each, faults)
         ran &= not refused
     return ran
 

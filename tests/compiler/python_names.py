@@ -148,8 +148,37 @@ def _svd(x):
     return u, s.unsqueeze(-2), vh.mT
 
 
+class _Sizes(tuple):
+    def __getitem__(self, dim):
+        return 1 if self and not -len(self) <= dim < len(self) else tuple(self)[dim]
+
+
+def _unfold(x, dim):
+    x = torch.atleast_1d(x).movedim(dim, 0)
+    return x.reshape(len(x), -1)
+
+
+def _fold(y, dim, sizes):
+    others = [size for each, size in enumerate(sizes) if each != dim]
+    return y.reshape(len(y), *others).movedim(0, dim).reshape(sizes)
+
+
+def _solve(a, b, triangular=None):
+    read = {None: torch.clone, "upper": torch.triu, "lower": torch.tril}[triangular]
+    return torch.linalg.solve(read(a), b)
+
+
 OPTGEN = {
-    "shape": lambda p: tuple(p.shape),
+    "shape": lambda p: _Sizes(p.shape),
+    "reduced_shape": lambda p, dim: [
+        1 if d == dim else n for d, n in enumerate(p.shape)
+    ],
+    "dims": lambda p: range(max(p.ndim, 1)),
+    "given": lambda x: x is not None,
+    "unfold": _unfold,
+    "fold": _fold,
+    "solve": _solve,
+    "triu": torch.triu,
     "ndim": lambda p: p.ndim,
     "numel": lambda p: p.numel(),
     "machine_eps": lambda p: torch.finfo(p.dtype).eps,
@@ -167,4 +196,4 @@ OPTGEN = {
     "argsort": lambda row: row.argsort(dim=-1, stable=True),
     "take": lambda x, order: matrix(x).take_along_dim(matrix(order), dim=-1),
 }
-"""All but the reductions and `first`, which need to know of the step that is running."""
+"""All but the reductions, the draws and `first`, which need to know of the step that is running."""

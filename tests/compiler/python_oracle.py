@@ -1,7 +1,8 @@
 """An optimizer that runs a spec's own text as Python, on float64 tensors.
 
 It is written from docs/language.md and uses nothing of optgen's reader, so it checks
-that too. Hyperparameters that decide which states exist must not change between steps,
+that too. Only the hash behind random numbers is the reference's.
+Hyperparameters that decide which states exist must not change between steps,
 and all parameters must come to the same reductions with `over` in the same order.
 """
 
@@ -10,7 +11,8 @@ import inspect
 
 import torch
 
-from optgen import Shared, State
+from optgen import Input, Shared, State
+from optgen.checking.reference_draws import drawn
 from tests.compiler import python_names as names
 from tests.compiler.python_text import (
     Translator,
@@ -46,6 +48,7 @@ class PythonOracle(torch.optim.Optimizer):
     def __init__(self, spec, params, **hyperparameters):
         functions = [spec.source.function, *(p.source.function for p in spec.patches)]
         self.p, self.g, self.t = list(_arguments(functions[0]))[:3]
+        self.passed = {}
         self.states, self.shareds, defaults = {}, {}, {"maximize": False}
         for function in functions:
             for name, argument in _arguments(function).items():
@@ -55,12 +58,15 @@ class PythonOracle(torch.optim.Optimizer):
                     self.states[name] = argument.default
                 elif isinstance(argument.default, Shared):
                     self.shareds[name] = argument.default
+                elif isinstance(argument.default, Input):
+                    self.passed[name] = argument.default.key
         super().__init__(params, defaults | hyperparameters)
 
         running = {
             name: functools.partial(self._reduction, name)
             for name in ("sum", "mean", "norm", "amax", "amin")
         }
+        running |= {x: functools.partial(self._drawn, x) for x in ("rand", "randn")}
         running["first"] = lambda name: self._given[self.t] == 1
         running["_fitted"] = lambda name, x: _fitted(x, self._given[name].shape)
         running["_patch"] = self._patch
@@ -73,9 +79,21 @@ class PythonOracle(torch.optim.Optimizer):
         self._patches = [equations(function) for function in functions[1:]]
         self._methods = {f.__name__: equations(f) for f in spec.conventions.methods}
         self.shared = {
-            shared.key: self._constant(shared.init, self.defaults)
+            self._key(shared, group): self._constant(shared.init, self.defaults)
             for shared in self.shareds.values()
+            for group in self.param_groups
         }
+
+    def _key(self, shared, group):
+        index = [each is group for each in self.param_groups].index(True)
+        return (
+            f"{shared.key} of group {index}" if shared.over == "group" else shared.key
+        )
+
+    def _drawn(self, name, call, sizes, key=None):
+        key = self._given[self.t] if key is None else key
+        seed, position = torch.initial_seed(), self._given["<position>"]
+        return drawn(name, sizes, seed, position, call, key)
 
     def _patched(self, spec):
         """The spec's text, with a call of each patch in its place."""
@@ -123,6 +141,9 @@ class PythonOracle(torch.optim.Optimizer):
         return answer
 
     def _allocated(self, state, given):
+        if state.per_dim and "dim" not in given:
+            dims = names.OPTGEN["dims"](given[self.p])
+            return [self._allocated(state, given | {"dim": dim}) for dim in dims]
         shape = list(given[self.p].shape)
         if callable(state.shape):
             try:
@@ -142,17 +163,22 @@ class PythonOracle(torch.optim.Optimizer):
         entry = self.state[p]
         return (
             {name: group[name] for name in self.defaults}
-            | {name: self.shared[each.key] for name, each in self.shareds.items()}
+            | {n: self.shared[self._key(x, group)] for n, x in self.shareds.items()}
             | {name: entry.get(state.key) for name, state in self.states.items()}
-            | {self.p: p.clone()}
+            | {self.p: p.clone(), "<group>": group}
         )
 
-    def _inputs(self, p, group):
+    def _inputs(self, p, group, inputs):
         entry = self.state[p]
         entry["step"] = entry.get("step", 0) + 1
         given = self._known(p, group)
         given[self.g] = -p.grad if group["maximize"] else p.grad
         given[self.t] = entry["step"]
+        everyone = (q for each in self.param_groups for q in each["params"])
+        given["<position>"] = position = [q is p for q in everyone].index(True)
+        for name, key in self.passed.items():
+            value = inputs.get(key)
+            given[name] = value[position] if isinstance(value, list) else value
         if entry["step"] == 1:
             given |= {n: self._allocated(s, given) for n, s in self.states.items()}
         return given
@@ -169,12 +195,19 @@ class PythonOracle(torch.optim.Optimizer):
     def _keep(self, p, values):
         p.copy_(values[self.p])
         self.state[p] |= {s.key: values[name] for name, s in self.states.items()}
-        self.shared |= {s.key: values[name] for name, s in self.shareds.items()}
+        for name, state in self.states.items():
+            parts = enumerate(values[name] if state.per_dim else ())
+            self.state[p] |= {f"{state.key}_{dim}": part for dim, part in parts}
+        self._keep_shared(values)
 
-    def step(self):
+    def _keep_shared(self, values):
+        group = values["<group>"]
+        self.shared |= {self._key(s, group): values[n] for n, s in self.shareds.items()}
+
+    def step(self, **inputs):
         """Starts all parameters again after each reduction over them, with its value."""
         members = [
-            (p, index, self._inputs(p, group), [])
+            (p, index, self._inputs(p, group, inputs), [])
             for index, group in enumerate(self.param_groups)
             for p in group["params"]
             if p.grad is not None
@@ -187,7 +220,7 @@ class PythonOracle(torch.optim.Optimizer):
                 shares = [
                     other.share
                     for (_, index, *_), other in zip(members, results, strict=True)
-                    if asked.scope == "optimizer" or index == group
+                    if asked.scope != "group" or index == group
                 ]
                 answers.append(names.reduced(asked.name, torch.cat(shares)))
         for (p, *_), values in zip(members, results, strict=True):
@@ -208,4 +241,4 @@ class PythonOracle(torch.optim.Optimizer):
             if self.state[p]:
                 self._keep(p, values)
             else:
-                self.shared |= {s.key: values[n] for n, s in self.shareds.items()}
+                self._keep_shared(values)

@@ -45,7 +45,7 @@ def _later(node):
 
 class _ForTensors(ast.NodeTransformer):
     def __init__(self, stored):
-        self.stored = stored
+        self.stored, self.draws = stored, 0
 
     def visit_IfExp(self, node):
         self.generic_visit(node)
@@ -82,6 +82,9 @@ class _ForTensors(ast.NodeTransformer):
         self.generic_visit(node)
         if getattr(node.func, "id", None) == "first":
             node.args = [ast.Constant(node.args[0].id)]
+        if getattr(node.func, "id", None) in ("rand", "randn"):
+            self.draws += 1
+            node.args.insert(0, ast.Constant(self.draws))
         return node
 
     def visit_AugAssign(self, node):

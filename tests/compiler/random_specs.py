@@ -13,6 +13,7 @@ HELPERS = """\
 import sympy
 
 HALF = 0.5
+TABLE = ((0.9, 0.2), (1.1, -0.3), (0.7, 0.1))
 u, w = sympy.symbols("u w")
 slope = sympy.Lambda((u, w), sympy.diff(sympy.log(1 + u**2) * w, u))
 
@@ -50,13 +51,40 @@ HOST_TESTS = (
 )  # fmt: skip
 
 REDUCED_TESTS = ("mean(g) > 0.137", "amax(p) < 0.937", "norm(g) > 2.137 and t > 1")
+FURTHER_ARGUMENTS = {
+    "h": 'Input("hessian")',
+    "loss": 'Input("loss", shape="scalar")',
+    "own": 'Shared("own", init=0.5, over="group")',
+    "part": 'State("part", per_dim=True, shape=lambda p, dim: (shape(p)[dim], 1))',
+}
+FURTHER_LEAVES = {
+    HOST: ("loss", "(loss if given(loss) else 0.3)", "len(TABLE)"),
+    SCALAR: ("old(level)", "own"),
+    TENSOR: (
+        "old(p)", "old(m)", "h", "(h if given(h) else g)", "randn(shape(p), key=t)",
+        "rand(shape(p), key=t // 2)", "(g if isfinite(1 / g) else p)",
+    ),
+}  # fmt: skip
+_ROWS, _COLUMNS = "shape(p)[0]", "(numel(p) // shape(p)[0])"
+ON_MATRICES = (
+    f"X = solve(X @ X.T + eye({_ROWS}), X)",
+    f"X = solve(cholesky(X @ X.T + eye({_ROWS})), X, triangular='lower')",
+    "X = triu(X) + diag(diag(X @ X.T)) @ X / (1 + trace(X @ X.T))",
+    f"top, rest = split(X, (1, {_ROWS} - 1), 0)\nX = concat((rest, tanh(top)), -2)",
+    f"B = blocks(X, 2)\nX = unblocks(B @ B.T @ B / 4, ({_ROWS}, {_COLUMNS}))",
+    "X = permute(permute(X, (1, 0)) * 2, (-1, -2))",
+    f"order = argsort(rand((1, {_ROWS})))\nX = put(X, leading(order, 1), 0.5, dim=-2) + take(X, order, dim=-2)",
+    f"X = X @ randn(({_COLUMNS}, {_COLUMNS}), key=7) / 3",
+    "for scale, shift in table:\n    X = scale * X + shift",
+    "for turn in range(rounds + 2):\n    X = TABLE[Min(turn, 2)][0] * X",
+)
 
 
 class _Writer:
     """Tracks each name's extent, so that what it writes is in the language."""
 
-    def __init__(self, random, elementwise):
-        self.random = random
+    def __init__(self, random, elementwise, whole_language):
+        self.random, self.whole_language = random, whole_language
         self.reducing, self.along, self.grouped = (
             random.random() < x and not elementwise for x in (0.7, 0.3, 0.2)
         )
@@ -65,6 +93,8 @@ class _Writer:
         self.names = {"p": TENSOR, "g": TENSOR} | self.states
 
     def leaf(self, extent):
+        if self.whole_language and self.random.random() < 0.25:
+            return self.random.choice(FURTHER_LEAVES[extent])
         if extent == HOST:
             own = [name for name, e in self.names.items() if e == HOST]
             return self.random.choice([*own, *NUMBERS, "HALF", "2", "(1 / t)", "0.3"])
@@ -193,32 +223,66 @@ class _Writer:
         self.names[name] = extent
         return [line]
 
+    def further_statement(self, depth):
+        random, roll = self.random, self.random.random()
+        target = random.choice(
+            [x for x, extent in self.names.items() if extent == TENSOR]
+        )
+        if roll < 0.3:
+            tests = [
+                "t == 2 and slow",
+                "mean(g) > 0.537",
+                f"not isfinite(sum({target}))",
+            ]
+            tests += ["t > 1 and amax(g, over='optimizer') > 47.3"] * (not depth)
+            return [f"if {random.choice(tests)}:", "    skip()"]
+        if roll < 0.4 and not depth:
+            return ["own = tanh(own + lr * mean(tanh(g), over='group'))"]
+        if roll < 0.5:
+            return ["for dim in dims(p):",
+                    f"    part[dim] = tanh(part[dim] + mean(unfold({target} + 0 * p, dim), dim=-1))",
+                    f"    {target} = {target} + fold(part[dim], dim, shape(p))"]  # fmt: skip
+        start = f"X = reshape(tanh({self.value(TENSOR, 1)} + 0 * p), (shape(p)[0], -1))"
+        lines = [
+            line for _ in range(2) for line in random.choice(ON_MATRICES).split("\n")
+        ]
+        return [start, *lines, f"{target} = {target} + reshape(X, shape(p))"]
+
     def block(self, depth):
         count = self.random.randint(1, 3) if depth else self.random.randint(3, 8)
-        return [f"    {line}" for _ in range(count) for line in self.statement(depth)]
+        lines = []
+        for _ in range(count):
+            further = self.whole_language and self.random.random() < 0.15
+            lines += self.further_statement(depth) if further else self.statement(depth)
+        return [f"    {line}" for line in lines]
 
 
-def random_spec(random, elementwise=False):
-    writer = _Writer(random, elementwise)
+def random_spec(random, elementwise=False, whole_language=False):
+    """With `whole_language`, also what the Python oracle lacks, such as random numbers."""
+    writer = _Writer(random, elementwise, whole_language)
     body = writer.block(0)
     if writer.reducing and random.random() < 0.6:
         body += [f"    {line}" for line in writer.uneven_choice()]
     tensors = [name for name, extent in writer.names.items() if extent == TENSOR]
+    last = f"    p = p - lr * tanh({' + '.join(tensors)})"
+    ending = writer.ending()
+    words = set(re.findall(r"\w+", " ".join([*body, *ending])))
     return "\n".join([
         HELPERS,
         "@optimizer",
         "def Random(",
         '    p, g, t, m=State("m", init=0.25), v=State("v", init=lambda p: p / 2),',
         '    n=State("n", init=lambda g: g), level=State("level", shape="scalar", init=1),',
+        *(f"    {name}={x}," for name, x in FURTHER_ARGUMENTS.items() if name in words),
         "    *, lr=0.1, rho=0.6, decay=0.0, betas=(0.8, 0.7), fast=True, slow=False,",
-        '    mode="a", rounds=2,',
+        '    mode="a", rounds=2,' + " table=TABLE," * ("table" in words),
         "):",
         "    beta1, beta2 = betas",
         "    old_p, old_g, old_m, old_v, old_n = p, g, m, v, n",
         *body,
         "    m, v, n, level = tanh(m + g), v / (1 + Abs(v)), n, tanh(level)",
-        f"    p = p - lr * tanh({' + '.join(tensors)})",
-        *writer.ending(),
+        last,
+        *ending,
         "",
     ])  # fmt: skip
 

@@ -22,6 +22,9 @@ COMPILED = int(os.environ.get("OPTGEN_FUZZ_COMPILED", 3 if WIDE else 1))
 SEED = int(os.environ.get("OPTGEN_FUZZ_SEED", 0))
 RANDOMS = st.randoms(use_true_random=True)
 SETTINGS = RANDOMS.map(random_settings)
+TEXTS = RANDOMS.map(
+    lambda random: random_spec(random, whole_language=random.random() < 0.6)
+)
 SHAPES = [(3, 4), (5,), (), (3, 4), (2, 3, 2)]
 
 
@@ -42,9 +45,7 @@ def examples(count):
 
 @seed(SEED)
 @examples(EXAMPLES)
-@given(
-    RANDOMS.map(random_spec), SETTINGS, st.sampled_from([torch.float64, torch.float32])
-)
+@given(TEXTS, SETTINGS, st.sampled_from([torch.float64, torch.float32]))
 def test_every_back_end_agrees_with_the_reference(tmp_path, text, chosen, dtype):
     agrees_or_is_refused(load(tmp_path, text), chosen, dtype)
 
@@ -54,7 +55,9 @@ def test_every_back_end_agrees_with_the_reference(tmp_path, text, chosen, dtype)
 def test_fused_agrees_with_the_reference_when_inductor_compiles_it(tmp_path, index):
     random = Random(f"{SEED} {index}")
     # Each reduction is one more kernel to compile, so the short run has none.
-    text = random_spec(random, elementwise=index % 10 < 3)
+    text = random_spec(
+        random, elementwise=index % 10 < 3, whole_language=index % 2 == 1
+    )
     print(text)
     chosen = random_settings(random)
     dtype = random.choice([torch.float32, torch.float32, torch.float64])
@@ -67,7 +70,13 @@ def test_fused_agrees_with_the_reference_when_inductor_compiles_it(tmp_path, ind
 
 @seed(SEED)
 @examples(6 * EXAMPLES)
-@given(RANDOMS.map(lambda random: mutated(random_spec(random), random)))
+@given(
+    RANDOMS.map(
+        lambda random: mutated(
+            random_spec(random, whole_language=random.random() < 0.5), random
+        )
+    )
+)
 def test_a_mutated_spec_compiles_or_is_refused_with_a_position(tmp_path, text):
     try:
         source = module_source([load(tmp_path, text)], "trial")

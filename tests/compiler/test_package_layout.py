@@ -113,6 +113,7 @@ def test_a_foreach_step_of_adamw_is_a_short_chain_of_calls():
     finally:
         sys.setprofile(None)
     assert chains[::-1] == [
+        "hooked_when_needed.<locals>.call",  # In place of torch's own wrapper.
         "CoreOptimizer.step",
         "outside_dynamo.<locals>.call",
         "CoreOptimizer.__step",

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 import torch
 
-from optgen import specs
+from optgen import Input, specs
 from optgen.checking.reference import Reference
 from optgen.language.source import Source
 from tests.compiler.helpers import load
@@ -23,7 +23,9 @@ OTHER_VALUES = {
     "betas_1d": [(0.5, 0.8)], "beta3": [0.7], "shampoo_beta": [0.7], "rank": [2],
     "t_alpha_beta3": [3], "warmup_steps": [3], "t0": [1], "clip_exp": [None],
     "max_precondition_dim": [2, 4], "preconditioning_compute_steps": [2],
-    "momentum": [0, 0.5], "growth_rate": [1.5], "d0": [0.1],
+    "momentum": [0, 0.5], "growth_rate": [1.5], "d0": [0.1], "delta": [2.2], "rho": [2.0],
+    "scale_type": ["tensor"], "memory_save_mode": ["one_diag", "smart_one_diag"],
+    "preconditioner_update_probability": [0.5], "clipping_threshold": [0.9],
 }  # fmt: skip
 PATCHES = [
     [specs.cautious, specs.clip_update],
@@ -70,6 +72,10 @@ def started(cls, spec, settings, shapes):
     tensors = random_tensors(shapes, dtype=torch.float64)
     groups = [{"params": part} for part in (tensors[:-1], tensors[-1:]) if part]
     optimizer = cls(spec, groups, **settings)
+    arguments = inspect.signature(spec.source.function).parameters.values()
+    optimizer.input_keys = [
+        x.default.key for x in arguments if type(x.default) is Input
+    ]
     if spec.conventions.methods:
         optimizer.call("train")
     return optimizer
@@ -82,7 +88,8 @@ def step(optimizer, count):
     trends, noises = (random_tensors(shapes, x, torch.float64) for x in (99, count))
     for index, p in enumerate(params):
         p.grad = None if (count, index) == (2, 1) else trends[index] + noises[index]
-    optimizer.step()
+    made_up = {"hessian": [x + 1 for x in noises], "loss": 20 / count}
+    optimizer.step(**{key: made_up[key] for key in optimizer.input_keys})
     for group in optimizer.param_groups:
         group["lr"] *= 0.9
 

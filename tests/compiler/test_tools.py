@@ -18,6 +18,8 @@ from tests.compiler.helpers import (
 from tests.support import (
     SPECS,
     algorithm,
+    fed_step,
+    inputs_for,
     make,
     random_tensors,
     set_gradients,
@@ -103,11 +105,11 @@ def test_inspect_foretells_the_step_and_changes_nothing(name):
     set_gradients(optimizer, 2)
     p = params[0]
     before = copy.deepcopy((p, optimizer.state_dict()["state"]))
-    report = optimizer.inspect(p)
+    report = optimizer.inspect(p, **inputs_for(optimizer))
     torch.testing.assert_close(
         (p, optimizer.state_dict()["state"]), before, rtol=0, atol=0
     )
-    optimizer.step()
+    fed_step(optimizer)
     torch.testing.assert_close(report.get("p", before[0]), p)
     assert report.first_nonfinite is None
 

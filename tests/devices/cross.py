@@ -13,6 +13,7 @@ from tests.devices.support import snapshot
 from tests.native.test_formats import SETTINGS, Exact, gradient
 from tests.support import (
     SPECS,
+    fed_step,
     make,
     random_tensors,
     shapes_for,
@@ -73,7 +74,7 @@ def test_zeros_subnormals_infinities_and_nans(machine, dtype, keywords):
         optimizer = Exact.build()([p], implementation="native", **keywords)
         for step in range(3):
             p.grad = gradient(len(p), step).to(dtype)
-            optimizer.step()
+            fed_step(optimizer)
         return optimizer
 
     assert_same_there(machine, run)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.devices.recorded_graph import storages_of, tensors_in
-from tests.support import params_of
+from tests.support import fed_step, params_of
 
 aten = torch.ops.aten
 CUDA, XPU, MPS, META = 1, 12, 13, 14
@@ -81,7 +81,7 @@ def assert_steps_at_home(optimizer):
     """Two steps write each parameter, and leave its states on its device."""
     for _ in range(2):
         with Traffic() as traffic:
-            optimizer.step()
+            fed_step(optimizer)
     for p in params_of(optimizer):
         states = [x for key, x in optimizer.state[p].items() if key != "step"]
         local = p.to_local() if isinstance(p, DTensor) else p

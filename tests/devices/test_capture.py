@@ -15,6 +15,7 @@ from tests.devices.recorded_graph import RecordedGraph, WarmUp
 from tests.devices.support import CAPTURABLE, sample, snapshot
 from tests.gpu.support import BETAS_DECIDE_A_STATE, busy_settings
 from tests.support import (
+    fed_step,
     make,
     params_of,
     random_tensors,
@@ -57,7 +58,7 @@ def twins(name, dtype=torch.float32, warm_up=2, **keywords):
 
 def captured_step(stepped):
     with RecordedGraph().capture() as graph:
-        stepped.step()
+        fed_step(stepped)
     return graph
 
 
@@ -73,14 +74,14 @@ def assert_replays_follow(graph, captured, eager, seeds=range(5, 7)):
 def step_without(stepped, index):
     p = params_of(stepped)[index]
     grad, p.grad = p.grad, None
-    stepped.step()
+    fed_step(stepped)
     p.grad = grad
 
 
 def assert_outlives_ordinary_steps(captured, eager):
     graph = captured_step(captured)
     for each in (captured, eager):
-        each.step()  # Before any replay has filled what the graph allocated.
+        fed_step(each)  # Before any replay has filled what the graph allocated.
         step_without(each, 1)
         step_without(each, 2)
     gc.collect(1)

@@ -12,7 +12,14 @@ from tests.devices.fakes import assert_steps_at_home, fake_devices
 from tests.devices.recorded_graph import tensors_in
 from tests.devices.support import CAPTURABLE, sample, snapshot
 from tests.gpu.support import BETAS_DECIDE_A_STATE
-from tests.support import make, params_of, random_tensors, shapes_for, take_steps
+from tests.support import (
+    inputs_for,
+    make,
+    params_of,
+    random_tensors,
+    shapes_for,
+    take_steps,
+)
 
 SHAPES = [(4, 6), (4, 6), (4, 6), (5,)]
 MIXES = ["cuda:0 cuda:1", "cpu cuda:0", "cuda:0 cpu", "cpu mps", "mps cpu"]
@@ -50,7 +57,7 @@ def test_one_group_on_two_devices(name, shapes, fake, implementation, devices):
     assert_steps_at_home(stepped)
     # An `Inspection` would read the values, and these have none.
     with mock.patch.object(inspection, "Inspection", list):
-        notes = stepped.inspect(last := params_of(stepped)[-1])
+        notes = stepped.inspect(last := params_of(stepped)[-1], **inputs_for(stepped))
     assert {x.device for x in tensors_in(notes) if x.ndim} == {last.device}
 
 

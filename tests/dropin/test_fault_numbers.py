@@ -21,7 +21,7 @@ from tests.dropin.cases import (
     stepped,
     sweep,
 )
-from tests.support import make, params_of, set_gradients, take_steps
+from tests.support import fed_step, make, params_of, set_gradients, take_steps
 
 TOGETHER = {
     "Adam": dict(amsgrad=True, maximize=True, weight_decay=0.1),
@@ -74,9 +74,15 @@ def test_each_parameter_counts_its_own_steps_as_in_torch(
 def test_a_parameter_steps_as_it_would_alone(name, implementation):
     optimizer = fresh(name, implementation, [(4, 6)] * 3, **busy_settings(name))
     twins = copy.deepcopy(params_of(optimizer))
+    # Random numbers follow the position, so parameters with no gradient hold its place.
     alone = [
-        make(name, [p], implementation=implementation, **busy_settings(name))
-        for p in twins
+        make(
+            name,
+            [*copy.deepcopy(twins[:index]), p],
+            implementation=implementation,
+            **busy_settings(name),
+        )
+        for index, p in enumerate(twins)
     ]
     for step in range(8):
         set_gradients(optimizer, step)
@@ -85,8 +91,8 @@ def test_a_parameter_steps_as_it_would_alone(name, implementation):
         ):
             twin.grad = p.grad = p.grad if (step + 1) % (index + 2) else None
         for each in (optimizer, *alone):
-            each.step()
-    assert_close(snapshot(optimizer), [snapshot(each)[0] for each in alone])
+            fed_step(each)
+    assert_close(snapshot(optimizer), [snapshot(each)[-1] for each in alone])
 
 
 @sweep(turn=1)
@@ -120,7 +126,7 @@ def test_nothing_divides_by_the_rate(name, implementation):
         set_gradients(optimizer, 0)
         for p in params_of(optimizer):
             p.grad = p.grad * factor
-        optimizer.step()
+        fed_step(optimizer)
         if not factor:  # With a gradient, Rprop and MADGRAD have a least rate.
             assert_close(params_of(optimizer), start)
         assert all(p.isfinite().all() for p in params_of(optimizer))
@@ -156,7 +162,7 @@ def test_small_float16_gradients_give_no_nan(name, implementation, size):
     set_gradients(optimizer, 0)
     for p in params_of(optimizer):
         p.grad = p.grad * size
-    optimizer.step()
+    fed_step(optimizer)
     assert all(p.isfinite().all() for p in params_of(optimizer))
     assert_alike(optimizer, optimizer, 0)
 
@@ -172,12 +178,15 @@ def test_bfloat16_is_rounded_once(name, implementation):
     set_gradients(narrow, 0)
     for p, q in zip(params_of(narrow), wide, strict=True):
         q.grad = p.grad.double()
-    narrow.step()
-    exact.step()
+    fed_step(narrow)
+    fed_step(exact)
     for p, q in zip(params_of(narrow), wide, strict=True):
         # Within float32's error of a tie, either neighbour is the nearest.
         least = (q.bfloat16().double() - q).abs()
-        assert ((p.double() - q).abs() <= least + 1e-6 * (1 + q.abs())).all()
+        near = (p.double() - q).abs() <= least + 1e-6 * (1 + q.abs())
+        if name == "Signum":  # Within that error of 0, either sign is right.
+            near |= exact.state[q]["momentum_buffer"].abs() < 1e-7
+        assert near.all()
 
 
 def test_adafactor_takes_each_parameters_own_eps():

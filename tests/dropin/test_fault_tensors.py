@@ -1,6 +1,7 @@
 """Faults with memory, layouts and compiling that hand-written optimizers have had."""
 
 import copy
+import functools
 import itertools
 import subprocess
 
@@ -26,6 +27,8 @@ from tests.dropin.cases import (
 )
 from tests.support import (
     IMPLEMENTATIONS,
+    fed_step,
+    inputs_for,
     make,
     params_of,
     random_tensors,
@@ -79,8 +82,8 @@ def assert_layouts_do_not_matter(plain, implementation):
         set_gradients(plain, step)
         for p, source, (_, lay) in zip(params, sources, pairs, strict=True):
             p.grad = source.grad if source.grad.is_sparse else lay(source.grad)
-        plain.step()
-        optimizer.step()
+        fed_step(plain)
+        fed_step(optimizer)
     assert_alike(optimizer, plain)
     assert [p.stride() for p in params] == strides
     assert all(p._base[..., 1].eq(MARK).all() for p in params[-len(LAYOUTS) :])
@@ -122,7 +125,7 @@ def test_a_step_writes_in_place_tells_autograd_and_leaves_gradients(
             set_gradients(optimizer, step)
             grads = [p.grad for p in params]
             before = [(p.detach().clone(), p._version, p.grad.clone()) for p in params]
-            optimizer.step()
+            fed_step(optimizer)
             for p, grad, (old, version, slope) in zip(
                 params, grads, before, strict=True
             ):
@@ -140,10 +143,14 @@ def test_a_parameter_listed_twice_takes_two_steps(name, implementation):
     (p,), (q,) = params_of(once), copy.deepcopy(params_of(once))
     with pytest.warns(UserWarning, match="duplicate parameters"):
         twice = make(name, [q, q], implementation=implementation, **busy_settings(name))
+    places = once.param_groups[0]["params"]
     for step in range(3):
-        take_steps(once, [step, step])
+        take_steps(once, [step])
+        places.insert(0, torch.zeros_like(p))  # Random numbers follow the position.
+        fed_step(once)
+        del places[0]
         q.grad = p.grad
-        twice.step()
+        fed_step(twice)
     assert_close(snapshot(twice)[:1], snapshot(once))
 
 
@@ -172,7 +179,7 @@ def test_complex_is_stepped_as_pairs_of_reals_or_refused(name, implementation):
         take_steps(real, [step])
         for p, source in zip(params, reals, strict=True):
             p.grad = torch.view_as_complex(source.grad)
-        optimizer.step()
+        fed_step(optimizer)
     for found, right in zip(snapshot(optimizer), snapshot(real), strict=True):
         for key, value in right.items():
             paired = torch.is_tensor(value) and value.shape == right["p"].shape
@@ -207,8 +214,9 @@ def test_temporaries_are_not_as_large_as_the_model(name, implementation):
     optimizer = make(name, params, implementation=implementation)
     for p in params:
         p.grad = torch.ones_like(p)
-    optimizer.step()
-    assert peak_bytes(optimizer.step) <= 32 << 20
+    step = functools.partial(optimizer.step, **inputs_for(optimizer))
+    step()
+    assert peak_bytes(step) <= 32 << 20
 
 
 def drift(optimizer):

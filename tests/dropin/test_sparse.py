@@ -16,7 +16,7 @@ from tests.dropin.cases import (
     snapshot,
     sweep,
 )
-from tests.support import SPECS, make, params_of, set_gradients, take_steps
+from tests.support import SPECS, fed_step, make, params_of, set_gradients, take_steps
 
 SPARSE = [
     ("SGD", {}),
@@ -108,7 +108,7 @@ def test_the_wrong_kind_of_gradient_is_refused_before_any_change(name, implement
         )
         before, saved = snapshot(optimizer), copy.deepcopy(optimizer.state_dict())
         with pytest.raises(RuntimeError, match="does not support (sparse|dense) grad"):
-            optimizer.step()
+            fed_step(optimizer)
         assert_unchanged(optimizer, before)
         assert optimizer.state_dict()["param_groups"] == saved["param_groups"]
         take_steps(optimizer, range(2))

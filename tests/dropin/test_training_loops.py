@@ -25,7 +25,14 @@ from tests.dropin.cases import (
     sweep,
     without_parameters,
 )
-from tests.support import make, params_of, random_tensors, set_gradients, take_steps
+from tests.support import (
+    inputs_for,
+    make,
+    params_of,
+    random_tensors,
+    set_gradients,
+    take_steps,
+)
 
 
 def test_the_package_has_torchs_own_names():
@@ -37,7 +44,9 @@ def test_the_package_has_torchs_own_names():
 @sweep()
 def test_the_closure_runs_once_with_gradients_on(name, implementation):
     optimizer, plain = fresh(name, implementation), fresh(name, implementation)
-    calls, loss = [], torch.tensor(3.0)
+    calls, loss = [], torch.tensor(1.0)
+    take_steps(plain, range(1))
+    others = {key: x for key, x in inputs_for(plain).items() if key != "loss"}
 
     def closure():
         calls.append(torch.is_grad_enabled())
@@ -45,9 +54,8 @@ def test_the_closure_runs_once_with_gradients_on(name, implementation):
         return loss
 
     with torch.no_grad():
-        assert optimizer.step(closure=closure) is loss
+        assert optimizer.step(closure=closure, **others) is loss
         assert not torch.is_grad_enabled()
-    take_steps(plain, range(1))
     assert calls == [True] and torch.is_grad_enabled()
     assert_alike(optimizer, plain, 0)
 
@@ -129,10 +137,12 @@ def train_scaled(optimizer, unscale):
         scaler.scale(loss).backward()
         if step in (0, 3):
             params[-1].grad.view(-1)[0] = torch.inf
-        before = snapshot(optimizer)
+        before, inputs = snapshot(optimizer), inputs_for(optimizer)
+        if "hessian" in inputs:  # It is that of the unscaled loss.
+            inputs["hessian"] = [slope.abs() for slope in slopes]
         if unscale:
             scaler.unscale_(optimizer)
-        scaler.step(optimizer)
+        scaler.step(optimizer, **inputs)
         scaler.update()
         if step in (0, 3):
             assert_close(snapshot(optimizer), before, rtol=0, atol=0)

@@ -18,16 +18,14 @@ MEMORY_SETTINGS = {
 }
 """The parameters' dtype, and the keywords."""
 SETTINGS = {"float32": (torch.float32, {})} | MEMORY_SETTINGS
-
-
-MEMORY_SETTINGS = {
+CONVERTING_SETTINGS = {
     "bfloat16": (torch.bfloat16, {}),
     "stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
     "kahan": (torch.float16, {"rounding": "kahan"}),
     "master": (torch.bfloat16, {"rounding": "master"}),
     "int8": (torch.float32, {"state_dtype": torch.int8}),
 }
-"""The parameters' dtype and the keywords."""
+"""Those under which eager code copies its operands."""
 
 
 @optimizer

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks.launches import ROWS, Meter, metered_step, table_line
-from tests.gpu.support import MEMORY_SETTINGS, Waits, busy_settings, sampled
-from tests.support import ROOT, WIDE, algorithm, make, optimizer_class
+from tests.gpu.support import CONVERTING_SETTINGS, Waits, busy_settings, sampled
+from tests.support import ROOT, WIDE, algorithm, inputs_for, make, optimizer_class
 
 MIB = 2**20
 
@@ -90,6 +90,13 @@ def test_other_models_of_a_billion_parameters_keep_to_it_too(row, shapes):
     assert meter.peak <= row.budget.mebibytes * MIB
 
 
+def with_inputs(name, params, **keywords):
+    """They are made here, so that the meter does not count them."""
+    optimizer = make(name, params, **keywords)
+    optimizer.step = functools.partial(optimizer.step, **inputs_for(optimizer))
+    return optimizer
+
+
 def assert_bounded(build, dtype=torch.float32, shape=(4096, 4096), count=5):
     """There are enough tensors to fill a piece, and then twice as many."""
     few, many = (metered_step(build, [shape] * n, dtype) for n in (count, 2 * count))
@@ -115,12 +122,14 @@ def test_temporaries_do_not_grow_with_the_model(name, implementation, setting):
         pytest.skip("meta tensors have no sparse gradients")
     if setting == "capturable" and algorithm(name).decomposes:
         pytest.skip("it refuses `capturable`")
-    dtype, keywords = MEMORY_SETTINGS.get(setting, (torch.float32, {}))
+    dtype, keywords = CONVERTING_SETTINGS.get(setting, (torch.float32, {}))
     if setting == "busy":
         keywords = busy_settings(name) | {"maximize": True}
     elif setting == "capturable":
         keywords = {"capturable": True}
-    build = functools.partial(make, name, implementation=implementation, **keywords)
+    build = functools.partial(
+        with_inputs, name, implementation=implementation, **keywords
+    )
     assert_bounded(build, dtype, count=8)
 
 

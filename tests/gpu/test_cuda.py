@@ -26,6 +26,7 @@ from tests.support import (
     ROOT,
     SPECS,
     algorithm,
+    fed_step,
     make,
     optimizer_class,
     params_of,
@@ -131,7 +132,7 @@ def test_replays_follow_a_changing_lr_and_betas(
             group[key] = tuple(value) if value.ndim else value
         take_steps(optimizer, range(2))
     set_gradients(captured, 2)  # At new addresses, as after a captured backward pass.
-    replay = capture(captured.step, triton_device)
+    replay = capture(lambda: fed_step(captured), triton_device)
     for seed in range(2, 5):
         for value in changing:
             value.mul_(0.9)
@@ -222,7 +223,7 @@ def test_shards_step_as_whole_tensors_do(name, implementation, setting, mesh):
         take_steps(whole, range(seed, seed + 1))
         for ours, theirs in zip(shards, params_of(whole), strict=True):
             ours.grad = shard(theirs.grad)
-        sharded.step()
+        fed_step(sharded)
     torch.testing.assert_close([x.full_tensor() for x in shards], params_of(whole))
 
 
@@ -244,7 +245,7 @@ def test_a_step_does_not_wait_for_the_gpu(name, implementation, setting, triton_
         take_steps(optimizer, range(2))
         set_gradients(optimizer, 2)
         with waits_refused(triton_device):
-            optimizer.step()
+            fed_step(optimizer)
 
 
 @pytest.mark.parametrize("capturable", [True, False])

@@ -13,7 +13,7 @@ from tests.compiler.helpers import load
 from tests.compiler.random_specs import random_settings, random_spec
 from tests.compiler.test_fuzz import agrees_or_is_refused
 from tests.gpu.support import (
-    MEMORY_SETTINGS,
+    CONVERTING_SETTINGS,
     Waits,
     assert_same,
     busy_settings,
@@ -90,7 +90,7 @@ def test_a_users_spec_agrees(spec, settings):
 def stepped(name, setting, **keywords):
     """Three steps. The third tensor misses the first, and if capturable an overflow
     voids a fourth."""
-    dtype, memory = MEMORY_SETTINGS[setting]
+    dtype, memory = CONVERTING_SETTINGS[setting]
     shapes = [(70, 61), (4099,), (3, 5), (5, 4, 3, 3), (2, 4099), (130, 129), (), (0,)]
     params = random_tensors(shapes, dtype=dtype)
     params[3] = params[3].contiguous(memory_format=torch.channels_last)
@@ -110,7 +110,7 @@ def stepped(name, setting, **keywords):
 @pytest.mark.parametrize(
     "name", ["AdamW", pytest.param("NAdam", marks=pytest.mark.wide)]
 )
-@pytest.mark.parametrize("setting", MEMORY_SETTINGS)
+@pytest.mark.parametrize("setting", CONVERTING_SETTINGS)
 @pytest.mark.parametrize("capturable", [False, True])
 def test_rounding_and_codes_have_the_cpus_bits(name, setting, capturable):
     keywords = {"implementation": "foreach", "capturable": capturable}

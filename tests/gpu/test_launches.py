@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.launches import Meter
 from tests.gpu.support import BETAS_DECIDE_A_STATE, busy_settings, sampled
-from tests.support import algorithm, make, optimizer_class
+from tests.support import algorithm, inputs_for, make, optimizer_class
 
 MODES = ("plain", "capturable", "tensor_settings", "capturable_tensors", "grad_scaler")
 
@@ -31,9 +31,10 @@ def launches(name, implementation, mode, shapes):
         optimizer.grad_scale, optimizer.found_inf = torch.empty(2, device="meta")
     for p in params:
         p.grad = torch.empty_like(p)
+    inputs = inputs_for(optimizer)
     for _ in range(2):
         with Meter() as seen:
-            optimizer.step()
+            optimizer.step(**inputs)
     assert seen.launches
     return seen.launches
 
@@ -54,5 +55,5 @@ def test_more_small_tensors_take_no_more_launches(name, mode, implementation):
 
 @pytest.mark.parametrize("name", sampled("AdamW", "CautiousAdamW", "Adafactor"))
 def test_foreach_does_not_cut_tensors_into_the_cpus_pieces(name):
-    small, large = (launches(name, "foreach", "plain", [(n, n)]) for n in (8, 2048))
+    small, large = (launches(name, "foreach", "plain", [(n, n)]) for n in (16, 2048))
     assert not large - small

@@ -12,13 +12,13 @@ import torchgen
 from benchmarks.launches import Meter
 from optgen.optim._runtime.core.scalars import widest_dtype
 from tests.gpu.support import (
-    MEMORY_SETTINGS,
+    CONVERTING_SETTINGS,
     Extremes,
     busy_settings,
     replace_in_runtime,
     sampled,
 )
-from tests.support import algorithm, make, optimizer_class, shapes_for
+from tests.support import algorithm, fed_step, make, optimizer_class, shapes_for
 
 TABLE = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
 DECOMPOSITIONS = re.compile(r"_?linalg_(eigh|qr|svd|check_errors)")
@@ -75,8 +75,8 @@ def assert_fits_mps(monkeypatch, build, shapes, dtype):
         p.grad = torch.empty_like(p)
     with Asked() as asked:
         optimizer = build(params)
-        optimizer.step()
-        optimizer.step()
+        fed_step(optimizer)
+        fed_step(optimizer)
         if hasattr(optimizer, "eval"):
             optimizer.eval()
     others = [name for name in asked.operators if not DECOMPOSITIONS.match(name)]
@@ -87,7 +87,7 @@ def assert_fits_mps(monkeypatch, build, shapes, dtype):
 @pytest.mark.parametrize("name", sampled("Adafactor", "Prodigy", "AdamWScheduleFree"))
 @pytest.mark.parametrize("implementation", ["foreach", "single"])
 @pytest.mark.parametrize("capturable", [False, True])
-@pytest.mark.parametrize("setting", ["float32", *MEMORY_SETTINGS])
+@pytest.mark.parametrize("setting", ["float32", *CONVERTING_SETTINGS])
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 @pytest.mark.one_in(7)
 def test_every_class_fits(monkeypatch, name, implementation, capturable, setting):
@@ -95,7 +95,7 @@ def test_every_class_fits(monkeypatch, name, implementation, capturable, setting
         pytest.skip("meta tensors have no sparse gradients")
     if capturable and algorithm(name).decomposes:
         pytest.skip("it refuses `capturable`")
-    dtype, keywords = MEMORY_SETTINGS.get(setting, (torch.float32, {}))
+    dtype, keywords = CONVERTING_SETTINGS.get(setting, (torch.float32, {}))
     keywords = busy_settings(name) | keywords | {"capturable": capturable}
     build = functools.partial(make, name, implementation=implementation, **keywords)
     assert_fits_mps(monkeypatch, build, shapes_for(name, SHAPES), dtype)

@@ -87,7 +87,7 @@ def prepare(name, dtype=torch.float32, shapes=((64, 64), (4096,)), **keywords):
     params = random_tensors(shapes_for(name, shapes), dtype=dtype)
     optimizer = make(name, params, implementation="native", **keywords)
     set_gradients(optimizer, 0)
-    rehearse(optimizer)
+    rehearse(optimizer, {})
 
 
 @pytest.mark.filterwarnings("ignore:.*has no effect")

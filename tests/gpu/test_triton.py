@@ -16,6 +16,7 @@ from tests.support import (
     SPECS,
     WIDE,
     algorithm,
+    fed_step,
     make,
     optimizer_class,
     params_of,
@@ -140,7 +141,7 @@ def test_nan_and_infinity_spread_as_in_torch(name, triton_device):
         set_gradients(optimizer, 0)
         for p, value in zip(params_of(optimizer), (math.nan, math.inf, 0), strict=True):
             p.grad[1, 2] = value
-        optimizer.step()
+        fed_step(optimizer)
     ours, theirs = ([t["p"].isfinite() for t in tensors_of(o)] for o in optimizers)
     torch.testing.assert_close(ours, theirs)
 

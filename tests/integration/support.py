@@ -12,7 +12,7 @@ from optgen.checking.admission import accepted_shapes
 from tests import support
 from tests.integration.own_specs import OWN
 from tests.integration.pair import RANKS
-from tests.support import SPECS, WIDE, params_of, random_tensors
+from tests.support import SPECS, WIDE, fed_step, params_of, random_tensors
 
 EVERY_SPEC = [*SPECS, *OWN]
 _KINDS = ("AdamW", "Rprop", "Adafactor", "Muon", "SOAP", "Prodigy", "AdamWScheduleFree")
@@ -89,7 +89,7 @@ def set_gradients(optimizer, seed):
 def take_steps(optimizer, steps):
     for seed in steps:
         set_gradients(optimizer, seed)
-        optimizer.step()
+        fed_step(optimizer)
 
 
 def assert_same(ours, theirs, tolerance=1e-9, context=""):
@@ -121,5 +121,5 @@ def recorded_operations():
 def collectives_of_a_step(optimizer):
     set_gradients(optimizer, 0)
     with recorded_operations() as names:
-        optimizer.step()
+        fed_step(optimizer)
     return [name for name in names if "c10d" in name]

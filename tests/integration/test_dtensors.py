@@ -152,6 +152,8 @@ def collectives_are_few(name):
         for stage in rule.stages.each
     ]
     most = {"element": 0, "matrix": 2}.get(rule.reach, sum(map(len, kinds)))
+    if name in SPECS and algorithm(name).program.draws:
+        most = 2  # It gathers what is sharded along a later dimension.
     for implementation in IMPLEMENTATIONS if WIDE else [None]:
         found = collectives(name, 3, implementation=implementation)
         assert len(found) <= most, (implementation, found)

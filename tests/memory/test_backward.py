@@ -51,8 +51,8 @@ def train(name, early, dtype=torch.float64, accumulate=1, **keywords):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", DENSE)
 def test_it_equals_the_ordinary_step_or_is_refused(name):
-    if algorithm(name).totals:
-        with pytest.raises(ValueError, match="sum over parameters"):
+    if algorithm(name).totals or algorithm(name).program.inputs:
+        with pytest.raises(ValueError, match="sum over parameters|input"):
             train(name, True)
         return
     for implementation in IMPLEMENTATIONS if WIDE else ("native",):

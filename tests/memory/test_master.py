@@ -11,6 +11,7 @@ from tests.support import (
     IMPLEMENTATIONS,
     SPECS,
     WIDE,
+    fed_step,
     make,
     params_of,
     random_tensors,
@@ -35,8 +36,8 @@ def step_both(master, plain, steps):
         set_gradients(master, seed)
         for p, q in zip(params_of(master), params_of(plain), strict=True):
             q.grad = p.grad.float()
-        master.step()
-        plain.step()
+        fed_step(master)
+        fed_step(plain)
 
 
 def assert_same_bits(master, plain):
@@ -107,6 +108,16 @@ def test_special_values(implementation):
         torch.testing.assert_close(
             sgd.full_precision(p), values, rtol=0, atol=0, equal_nan=True
         )
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_a_weight_that_the_user_masks_stays_infinite(implementation):
+    (p,) = random_tensors([(64,)], dtype=torch.bfloat16)
+    sgd = make("SGD", [p], rounding="master", implementation=implementation)
+    take_steps(sgd, range(2))
+    p.fill_(-math.inf)
+    take_steps(sgd, range(1))
+    assert p.isneginf().all()
 
 
 def test_it_takes_two_more_bytes_and_resumes():

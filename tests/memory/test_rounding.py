@@ -11,6 +11,7 @@ from tests.support import (
     IMPLEMENTATIONS,
     SPECS,
     WIDE,
+    fed_step,
     make,
     params_of,
     random_tensors,
@@ -211,8 +212,8 @@ def test_every_spec_follows_float32_with_kahan(name):
                 optimizer.param_groups[0]["eps"] = tuple(
                     1e-7 if e is None else e for e in plain.defaults["eps"]
                 )
-        kahan.step()
-        plain.step()
+        fed_step(kahan)
+        fed_step(plain)
         for p, q in zip(narrow, wide, strict=True):
             torch.testing.assert_close(
                 weights(kahan, p), q.double(), rtol=2**-15, atol=1e-6

@@ -34,6 +34,7 @@ FORMATS = [
 CENTERED = {"centered": True, "alpha": 0.9}
 VARIANTS = [
     ("AdamW", {"amsgrad": True}),
+    ("APOLLO", {"rank": 4}),
     ("GaLore", {"rank": 4}),
     ("Lars", {"momentum": 0.9, "weight_decay": 0.01}),
     ("MADGRAD", {"momentum": 0}),
@@ -42,11 +43,16 @@ VARIANTS = [
     ("RMSprop", {"momentum": 0.9}),
     ("RMSpropTF", CENTERED | {"momentum": 0.9}),
     ("SGD", {"momentum": 0.9}),
+    ("SGDP", {"momentum": 0.9}),
+    ("SGDW", {"momentum": 0.9}),
     ("Shampoo", {"momentum": 0.9}),
     ("AdamWScheduleFree", {"lr": 1e-5}),
     ("AdEMAMix", {"betas": (0.9, 0.999, 0.99)}),
+    ("APOLLO", {"rank": 4, "eps": 1e-12, "disable_nl": True}),
+    ("Kron", {"precond_lr": 0.5}),
     ("LaProp", {"lr": 5e-7}),
     ("RMSpropTF", {"centered": True, "alpha": 0.5}),
+    ("SophiaH", {"rho": 10.0, "lr": 1e-3}),
     ("Yogi", {"eps": 1e-8, "initial_accumulator": 0}),
 ]
 """Settings that bring other states, use them in another way, or ask more of them."""

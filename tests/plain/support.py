@@ -7,7 +7,7 @@ import torch
 from optgen.checking.admission import accepted_shapes
 from optgen.compiler import PLAIN_IMPLEMENTATIONS, build_plain_class
 from tests.agreement import disagreement
-from tests.support import SPECS, params_of, random_tensors
+from tests.support import SPECS, fed_step, params_of, random_tensors
 
 VARIANTS = {name: {"implementation": name} for name in PLAIN_IMPLEMENTATIONS}
 SHAPES = [(3, 4), (5,), (3, 4), (), (6, 2), (2, 3, 2), (3, 4)]
@@ -50,7 +50,7 @@ def run(spec, optimizer, steps):
                 grad[step % len(grad)] = 0
                 grad = grad.to_sparse(1)
             p.grad = None if (step, index) == (1, 1) else grad
-        optimizer.step()
+        fed_step(optimizer)
         for group in optimizer.param_groups:
             if "lr" in group:
                 group["lr"] *= 0.9

@@ -9,7 +9,7 @@ from tests.compiler.helpers import load
 from tests.configurations import configurations
 from tests.plain.own_specs import OLD_VALUES
 from tests.plain.support import disagreements, plain_class, run, started
-from tests.support import SPECS, algorithm, params_of
+from tests.support import SPECS, algorithm, fed_step, params_of
 
 pytestmark = pytest.mark.inductor
 FUSED = {"fused": {"implementation": "fused"}}
@@ -34,7 +34,7 @@ def trained(cls, **keywords):
         optimizer.zero_grad()
         loss = (model(data)[:, 0] - data[:, 0, 0, 0]).square().mean()
         loss.backward()
-        optimizer.step()
+        fed_step(optimizer)
         scheduler.step()
         losses.append(loss.item())
     return losses

@@ -1,1 +1,0 @@
-from tests.gpu.conftest import triton_on_cpu  # noqa: F401
