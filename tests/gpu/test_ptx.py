@@ -17,6 +17,7 @@ from tests.gpu.support import SETTINGS, Extremes, assert_same, busy_settings
 from tests.support import (
     SPECS,
     WIDE,
+    inputs_for,
     make,
     optimizer_class,
     random_tensors,
@@ -87,7 +88,7 @@ def prepare(name, dtype=torch.float32, shapes=((64, 64), (4096,)), **keywords):
     params = random_tensors(shapes_for(name, shapes), dtype=dtype)
     optimizer = make(name, params, implementation="native", **keywords)
     set_gradients(optimizer, 0)
-    rehearse(optimizer, {})
+    rehearse(optimizer, inputs_for(optimizer))
 
 
 @pytest.mark.filterwarnings("ignore:.*has no effect")
