@@ -65,6 +65,16 @@ def test_a_compiler_that_passes_the_probe_and_no_more(flags, monkeypatch, tmp_pa
     assert_alike(optimizer, expected, 0)
 
 
+def test_an_input_of_another_dtype_gets_its_kernel_ahead(monkeypatch):
+    params = random_tensors([(9,)], dtype=torch.bfloat16)
+    optimizer = make("Adahessian", params)
+    take_steps(optimizer, range(2))
+    monkeypatch.setattr(kernels.CKernels, "launch", None)
+    fail_builds_with(monkeypatch, f"-DFORMAT_4={int(kernels.CFormat.FLOAT32)}")
+    with pytest.warns(UserWarning, match="slower foreach.*no space left"):
+        optimizer.step(hessian=[torch.ones(9)])
+
+
 def test_the_kernel_for_sparse_rows_is_built_ahead(monkeypatch):
     fail_builds_with(monkeypatch, f"-DFORMAT_2={int(kernels.CFormat.FLOAT32)}")
     shapes, dtype = [(64, 64)], torch.float32

@@ -148,6 +148,19 @@ def test_a_default_kernel_that_does_not_launch_falls_back(monkeypatch):
     assert_falls_back(two_kernels, "ZeroDivisionError")
 
 
+def test_the_kernel_for_an_input_of_another_dtype_is_checked_too(monkeypatch):
+    checked = []
+    monkeypatch.setattr(kernels, "launch_program", lambda *_: None)
+    monkeypatch.setattr(
+        first_use.CheckedKernels, "build", lambda _, job, builds: checked.extend(builds)
+    )
+    optimizer = make("Adahessian", random_tensors([(9,)], dtype=torch.bfloat16))
+    take_steps(optimizer, range(2))
+    checked.clear()
+    optimizer.step(hessian=[torch.ones(9)])
+    assert {x.storages[-1].dtype for x in checked} == {torch.float32}
+
+
 def test_nothing_is_checked_while_a_graph_is_captured(monkeypatch):
     monkeypatch.setattr(first_use, "is_capturing", lambda device: True)
     monkeypatch.setattr(kernels, "load_program", None)

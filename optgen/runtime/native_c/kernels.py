@@ -57,11 +57,13 @@ class CKernels:
 
     def __init__(self, source: str, driver: str) -> None:
         self._source, self._driver = source, driver
-        self._switches: Any = None
+        self._prepared: Any = None
         self._calls: dict[Stage, _Call] = {}
 
     def prepare(self, job: Job) -> None:
-        if job.scalars.switches != self._switches:
+        # An input may come in another dtype at each step.
+        needed = job.scalars.switches, job.batch.kernel_storages
+        if needed != self._prepared:
             names = [f"stage_{stage.index}" for stage in job.rule.stages.each]
             for storages in job.batch.kernel_storages:
                 try:
@@ -72,7 +74,7 @@ class CKernels:
                     hasattr(driver, "run") and all(hasattr(stages, x) for x in names)
                 ):
                     raise Unbuildable("the C compiler's output exports no kernel")
-            self._switches, self._calls = job.scalars.switches, {}
+            self._prepared, self._calls = needed, {}
 
     def launch(self, launch: Launch) -> None:
         job, stage = launch.job, launch.stage

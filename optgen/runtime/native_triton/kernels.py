@@ -149,14 +149,16 @@ class TritonKernels:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._switches: Any = None
+        self._prepared: Any = None
         self._tables: _Tables | None = None
         self._captured: list[_Tables] = []
 
     def prepare(self, job: Job) -> None:
         """Builds all that a step with these switches may launch, at any step count."""
         switches = job.scalars.switches
-        if switches == self._switches:
+        # An input may come in another dtype at each step.
+        needed = switches, job.batch.kernel_storages
+        if needed == self._prepared:
             return
         builds = [
             Build(stage, storages, TritonProgram.of(self.source, stage, job, storages))
@@ -171,7 +173,7 @@ class TritonKernels:
         except Exception as error:
             # Triton's compiler, its driver and their C compiler raise what they like.
             raise Unbuildable(f"a Triton kernel failed: {error!r}") from error
-        self._switches = switches
+        self._prepared = needed
 
     def build(self, job: Job, builds: list[Build]) -> None:
         for build in builds:
