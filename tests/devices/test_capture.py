@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from optgen import Shared, State, optim, optimizer
+from optgen import Shared, State, norm, optim, optimizer, skip
 from optgen.optim._runtime.native_triton import kernels as triton
 from tests.devices.recorded_graph import RecordedGraph, WarmUp
 from tests.devices.support import CAPTURABLE, sample, snapshot
@@ -247,6 +247,27 @@ def test_so_does_a_scalar_state():
         take_steps(each, range(1))
     assert_refused(on_host, on_host.step, "capturable=True")
     assert_replays_follow(captured_step(captured), captured, eager)
+
+
+@optimizer(step=None)
+def Wary(p, g, t):
+    if norm(g, over="optimizer") > 1000:
+        skip()
+    p = p - g
+
+
+def test_a_skip_is_decided_anew_in_each_replay():
+    captured, eager, on_host = (
+        Wary.build()(random_tensors(SHAPES), foreach=True, capturable=capturable)
+        for capturable in (True, True, False)
+    )
+    for each in (captured, eager, on_host):
+        take_steps(each, range(1))
+    assert_refused(on_host, on_host.step, "capturable=True")
+    graph = captured_step(captured)
+    params_of(captured)[0].grad.fill_(1000)
+    graph.replay()
+    assert_replays_follow(graph, captured, eager)
 
 
 @optimizer

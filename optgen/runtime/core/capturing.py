@@ -11,11 +11,13 @@ from .terms import Group, StateShape
 
 
 def check_capture(rule: Rule, groups: Sequence[Group]) -> None:
-    """A replay runs no Python, so every number that a step changes must be on the device."""
+    """A replay runs no Python, so every number that a step changes must be on the device,
+    and so must its decision to skip."""
     shared = [info.key for info in rule.shared if info in rule.small]
     numbers = shared or any(info.shape is StateShape.SCALAR for info in rule.small)
     for group in groups:
-        if (numbers or step_count_kind(rule, group)) and not group.get("capturable"):
+        uses_host = numbers or rule.skips or step_count_kind(rule, group)
+        if uses_host and not group.get("capturable"):
             raise RuntimeError(
                 f"capturing a step of {rule.name} in a graph needs capturable=True"
             )
