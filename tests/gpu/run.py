@@ -24,6 +24,7 @@ TESTS = [
     "tests/gpu/test_cuda.py",
     "tests/test_agreement.py::test_fused_agrees_when_inductor_compiles_it",
     "tests/gpu/test_triton.py",
+    "tests/gpu/test_patched_kernels.py",
     "tests/compiler/test_moves.py::test_compiled_kernels_move_old_values",
 ]
 """The most telling first."""

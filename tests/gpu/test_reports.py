@@ -87,6 +87,16 @@ def test_the_tests_that_a_run_names_exist():
         assert f"def {name}" in (ROOT / path).read_text()
 
 
+def test_a_run_names_every_file_with_cuda_cases():
+    asks_for_a_gpu = re.compile(r"def test_\w+\([^)]*triton_device|, DEVICES\)")
+    files = {
+        path.relative_to(ROOT).as_posix()
+        for path in (ROOT / "tests").rglob("test_*.py")
+        if asks_for_a_gpu.search(path.read_text(encoding="utf-8"))
+    }
+    assert files == {each.partition("::")[0] for each in run.TESTS}
+
+
 def test_the_benchmark_outlives_a_failed_case(triton_on_cpu, tmp_path):
     report = tmp_path / "report.md"
     arguments = ["--rehearse", f"--report={report}", "--models=gpt2"]
