@@ -125,6 +125,7 @@ def patch(
     replaces: str | tuple[str, ...] = (),
     paper: str = "",
     methods: tuple[Callable[..., Any], ...] = (),
+    discards: bool = False,
 ) -> Callable[[Callable[..., Any]], Patch]:
     """Marks a function as equations to go into other specs.
 
@@ -134,6 +135,7 @@ def patch(
         replaces: Hyperparameters whose work the patch takes over. The base sees 0.
         paper: A citation or a link.
         methods: Functions that become methods of the class, as in `@optimizer`.
+        discards: Says that it computes `after` afresh, so no patch there may precede it.
     """
     if function is not None or not isinstance(after, str):
         raise SpecError('say where a patch goes: `@patch(after="update")`')
@@ -141,5 +143,5 @@ def patch(
     if not isinstance(methods, tuple | list):
         raise SpecError("`methods` must be a tuple")
     return lambda function: Patch(
-        Source.of(function), after, taken, str(paper), tuple(methods)
+        Source.of(function), after, taken, str(paper), tuple(methods), bool(discards)
     )

@@ -94,7 +94,7 @@ def corrected_decay(p, lr, weight_decay, max_lr=Shared("max_lr_snapshot", lambda
     p = (1 - lr * weight_decay * (lr / max_lr if max_lr > 0 else 1)) * p
 
 
-@patch(after="p", replaces="weight_decay", paper="arXiv:2606.16899")
+@patch(after="p", replaces="weight_decay", discards=True, paper="arXiv:2606.16899")
 def hyperball(
     p, update, lr, weight_decay,
     init_norm=State("init_norm", shape="scalar", dtype="float32"),

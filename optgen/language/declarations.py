@@ -218,6 +218,7 @@ class Patch:
     replaces: tuple[str, ...] = ()
     paper: str = ""
     methods: tuple[Any, ...] = ()
+    discards: bool = False
 
     @property
     def name(self) -> str:

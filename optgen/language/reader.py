@@ -248,6 +248,11 @@ class _SpecReader:
             if reason := self.definition.conventions.unpatchable.get(name):
                 message = f"`{patch.name}` does not fit {base}: {reason}"
                 raise patch.source.error(decorator, message)
+        patches = self.definition.patches
+        for earlier in patches[: patches.index(patch)] if patch.discards else ():
+            if earlier.after == patch.after:
+                message = f"`{patch.name}` discards the `{patch.after}` that `{earlier.name}` works on; give `{patch.name}` first"
+                raise patch.source.error(decorator, message)
         place = self._place(patch, decorator)
         known = self._known_after(self.body[:place])
         block = self._function(signature, self.budget.prefix(patch.name))

@@ -185,6 +185,16 @@ def test_two_patches_cannot_both_take_over_the_decay():
         patched("AdamW", "corrected_decay").patched(PATCHES["hyperball"]).build()
 
 
+@pytest.mark.parametrize("name", ["ema", "lookahead"])
+def test_hyperball_is_refused_after_a_patch_whose_weights_it_would_discard(name):
+    with pytest.raises(SpecError, match=f"`{name}` works on; give `hyperball` first"):
+        read_spec(patched("AdamW", name).patched(PATCHES["hyperball"]))
+    allowed = SPECS["AdamW"].patched(
+        *(PATCHES[each] for each in ("cautious", "hyperball", name))
+    )
+    assert "init_norm" in [state.key for state in read_spec(allowed).stored]
+
+
 @pytest.mark.parametrize("patch", PATCHES)
 def test_no_ordinary_input_gives_nan(patch):
     assert list(hazards(patched("AdamW", patch).build(), [{}])) == []
