@@ -9,7 +9,7 @@ import torch
 from optgen.checking.cases import SHAPES, Settings, Shape
 from optgen.checking.reference import Reference
 from optgen.checking.roles import SIZE, Roles
-from optgen.language.program import Check, Program
+from optgen.language.program import Check, Equation, Program
 
 _MOST_ELEMENTS = 1 << 21
 _LONGEST_SIDE_OF_A_MATRIX = 1100
@@ -60,7 +60,7 @@ class Admission:
             method.name for method in program.methods if method.name == "train"
         ]
 
-    def failed(self, settings: Settings) -> Callable[..., Check | None]:
+    def failed(self, settings: Settings) -> Callable[..., Check | Equation | None]:
         """Gives the first assert that does not hold for a shape, dense or `sparse`."""
         reference = Reference(self.program, [torch.zeros(())], **settings)
         for name in self.opening:

@@ -156,7 +156,7 @@ class Reference:
 
     def failed_assert(
         self, shape: tuple[int, ...], sparse: bool = False
-    ) -> Check | None:
+    ) -> Check | Equation | None:
         """The first assert that would stop a step. `step` itself makes none."""
         p = torch.zeros((), dtype=torch.float64).expand(shape)
         run = _Run(self, self.param_groups[0], p)

@@ -31,7 +31,7 @@ class Scan:
         asserts: bool = False,
     ) -> None:
         self.asserts = asserts
-        self.failed: list[Check] = []
+        self.failed: list[Check | Equation] = []
         self.terms, self.evaluate = Terms.of(program), evaluate
         self.stored = {state.name for state in program.stored} | {program.param}
         self.stored |= {x.name for x in program.inputs if x.name not in known}
@@ -66,6 +66,8 @@ class Scan:
                 if self.asserts and self._answer(term, names) is False:
                     self.failed.append(statement)
             elif isinstance(statement, Equation):
+                if self.asserts and self._cannot_unpack(term, names):
+                    self.failed.append(statement)
                 self._equation(statement.target, term, names)
             elif isinstance(statement, Repeat):
                 self._either_way(statement, names)
@@ -73,6 +75,13 @@ class Scan:
                 self._either_way(statement, names)
             else:
                 self._block(statement.then if taken else statement.otherwise, names)
+
+    def _cannot_unpack(self, value: Term, names: Names) -> bool:
+        """`rows, columns = shape(p)` asserts the number of dimensions."""
+        if value.op != "item" or len(value.args) < 3 or not value.needs <= names.keys():
+            return False
+        whole, _, count = (self.evaluate(arg, names) for arg in value.args)
+        return isinstance(whole, tuple) and len(whole) != count
 
     def _equation(self, target: str, value: Term, names: Names) -> None:
         self.touched.add(target)

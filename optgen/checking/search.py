@@ -22,7 +22,7 @@ from optgen.checking.roles import DATA, SIZE, TIME
 from optgen.checking.settings import Space
 from optgen.errors import SpecError, SpecWarning
 from optgen.language.printing import expression_text
-from optgen.language.program import Program
+from optgen.language.program import Check, Program
 
 _ALL_SHAPES = (*SHAPES, (6, 6))
 """Two alike, so that they are stacked."""
@@ -118,8 +118,11 @@ class Search:
             remedy = f"with {settings}; choose settings with --set"
             if SIZE in self.roles.sources(self.roles.terms[failed]):
                 remedy = f"for {shape} or any other shape that was tried; choose some with --shape"
+            need = "as many values as names"
+            if isinstance(failed, Check):
+                need = expression_text(failed.test)
             raise SpecError(
-                f"{self.program.name} needs {expression_text(failed.test)} (line "
+                f"{self.program.name} needs {need} (line "
                 f"{failed.position.line}), which does not hold {remedy}",
                 self.program.position,
             )

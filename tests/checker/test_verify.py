@@ -318,3 +318,15 @@ def test_only_compiled_runs_stand_under_the_name_fused(monkeypatch, tmp_path, ca
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     output = verify(text, tmp_path, capsys, "--only", "fused")[1]
     assert re.search("cpu +fused +not run: torch.compile is turned off", output)
+
+
+def test_unpacking_the_shape_rules_out_other_ranks(tmp_path, capsys):
+    text = """
+    @optimizer
+    def Trial(p, g, t):
+        rows, columns = shape(p)
+        p = p - reshape(g, (rows, columns)) / rows
+    """
+    assert verify(text, tmp_path, capsys)[0] == 0
+    status, printed = verify(text, tmp_path, capsys, "--shape", "2x3x4")
+    assert status != 0 and "as many values as names" in printed
