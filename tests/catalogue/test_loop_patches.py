@@ -226,16 +226,30 @@ def test_a_swap_there_and_back_changes_no_bit(route, dtype, memory):
     assert_same_bits(contents(optimizer), before)
 
 
-def test_plain_code_swaps_narrow_weights_back_exactly_and_rounds_their_average():
-    optimizer = all_four("plain foreach", torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_plain_code_keeps_the_bits_that_narrow_weights_cannot_hold(dtype):
+    plain, full = (all_four(x, dtype) for x in ("plain foreach", "single"))
+    take_steps(plain, range(3))
+    before = contents(plain)
+    for _ in range(2):
+        plain.eval()
+    for p, saved in zip(params_of(full), params_of(plain), strict=True):
+        p.copy_(saved)
+    full.load_state_dict(plain.state_dict())
+    plain.load_state_dict(full.state_dict())
+    for each in (plain, full):
+        each.train()
+        torch.testing.assert_close(contents(each)[0], before[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", ["single", "plain foreach"])
+def test_bits_kept_for_one_weight_are_not_added_to_another(route):
+    optimizer = all_four(route, torch.bfloat16)
     take_steps(optimizer, range(3))
-    expected = contents(optimizer)
-    for entry in expected[0][1].values():
-        assert entry["ema"].dtype == torch.float32
-        entry["ema"] = entry["ema"].bfloat16().float()
     optimizer.eval()
+    p = params_of(optimizer)[0].zero_()
     optimizer.train()
-    assert_same_bits(contents(optimizer), expected)
+    assert not optimizer.state[p]["ema"].any()
 
 
 @every_memory_setting

@@ -157,6 +157,9 @@ def class_source(traits: Traits, class_name: str) -> str:
     counted = ["step"] if traits.step else []
     needed = counted + [s.stored.key for s in traits.states if s.exists is TRUE]
     dtypes = {slot.stored.key: dtype_of(traits, slot) for slot in traits.states}
+    methods = [method_source(traits, method) for method in algorithm.methods]
+    if keeps_remainder := any(method.moves_in for method in methods):
+        dtypes["weight_remainder"] = "torch.float32"
     return render(
         "plain/class.py.jinja",
         traits=traits,
@@ -181,5 +184,6 @@ def class_source(traits: Traits, class_name: str) -> str:
         ],
         group_starts=_group_starts(traits),
         batch_key=_batch_key(traits),
-        methods=[method_source(traits, method) for method in algorithm.methods],
+        methods=methods,
+        keeps_remainder=keeps_remainder,
     )

@@ -54,6 +54,8 @@ class MethodSource:
     uses_dtype: bool
     results: dict[str, str]
     """The new value of each stored tensor that it changes."""
+    moves_in: bool
+    """Whether it may make a state the weights, which may be narrower."""
 
 
 def method_source(traits: Traits, method: LoweredMethod) -> MethodSource:
@@ -91,4 +93,8 @@ def method_source(traits: Traits, method: LoweredMethod) -> MethodSource:
         lines=writer.lines,
         uses_dtype="dtype" in names_read([*writer.lines, *results.values()]),
         results=results,
+        moves_in=any(
+            slot.variable in viewed(values.get(algorithm.param, algorithm.param))
+            for slot in algorithm.tensor_slots
+        ),
     )

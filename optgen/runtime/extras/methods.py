@@ -44,7 +44,10 @@ def _apply_to(
     rule, group, local = states.rule, states.group, states.placement.local
     weights, values = working_copies(states, entry, local)
     if (remainder := entry.pop(_REMAINDER, None)) is not None:
-        weights += real_view(local(remainder))
+        # One beyond a weight's last place was kept for an earlier weight.
+        rest, limits = real_view(local(remainder)), torch.finfo(states.p.dtype)
+        fits = rest.abs() <= limits.eps * weights.abs().clamp(min=limits.tiny)
+        weights = torch.where(fits, weights + rest, weights)
     new_weights, *new_values = function(group, states.facts, weights, *values)
     # Counted backwards, so that a method draws other random bits than any step.
     step, offset = -1 - states.facts.step, states.placement.offset()
