@@ -182,6 +182,7 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
         "rank": algorithm.shaped and algorithm.least_rank,
         "spare_rank": algorithm.spare_rank,
         "tables": algorithm.tables,
+        "rows": algorithm.rows,
         "draws": algorithm.program.draws,
         "skips_singly": any(map(algorithm.differs_within_a_batch, algorithm.skips)),
         "decomposes": algorithm.decomposes,

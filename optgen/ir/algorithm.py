@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from optgen import limits
 from optgen.errors import SpecError, SpecWarning
@@ -94,6 +95,8 @@ class Algorithm:
     methods: tuple[LoweredMethod, ...]
     host_names: dict[Node, str]
     lowering_warnings: tuple[SpecWarning, ...]
+    row_lengths: dict[str, int]
+    """For a table, the number of names into which a loop unpacks its rows."""
 
     @property
     def warnings(self) -> list[SpecWarning]:
@@ -207,6 +210,16 @@ class Algorithm:
             lambda n: n.args[1:] if n.op == "where" else (),
         )
         return tuple(node.attr[0] for node in wholes if node.op == "hyper")
+
+    @property
+    def rows(self) -> dict[str, Any]:
+        """For a table, a row that all of its rows must be like."""
+        rows: dict[str, Any] = {x: (0.0,) * n for x, n in self.row_lengths.items()}
+        for hyper in self.program.hyperparameters:
+            has_rows = isinstance(hyper.default, tuple) and hyper.default
+            if has_rows and hyper.name in self.tables:
+                rows[hyper.name] = hyper.default[0]
+        return rows
 
     @property
     def least_rank(self) -> int:
@@ -369,6 +382,7 @@ def _lower(program: Program) -> Algorithm:
         tuple(_method(method, lowering) for method in program.methods),
         lowering.host_names,
         tuple(lowering.warnings),
+        lowering.row_lengths,
     )
     _validate(algorithm, lowering)
     verify(algorithm.nodes)

@@ -102,6 +102,7 @@ class ExpressionLowering(ABC):
         self.passed = {each.name: each for each in program.inputs}
         self.uses = dict.fromkeys(self.stored, FALSE)
         self.requirements: list[Requirement] = []
+        self.row_lengths: dict[str, int] = {}
         self.host_names: dict[Node, str] = {}
         self.totals: list[tuple[str, str]] = []
         self.forward_dims: list[Position] = []
@@ -326,6 +327,9 @@ class ExpressionLowering(ABC):
         if whole.op == "shape" and count is not None and not python_value(args[1]):
             fits = build.elementwise("eq", make("ndim"), const(count))
             self._require(fits, f"ndim(p) == {count}", ())
+        is_row = whole.op == "entry" and len(whole.args) == 2
+        if is_row and whole.args[0].op == "hyper" and count is not None:
+            self.row_lengths[whole.args[0].attr[0]] = int(count)
         index = self.value(args[1])
         if whole.op == "split":
             return self._matrices.part_of(whole, index, count)

@@ -80,6 +80,28 @@ def test_a_table_may_have_any_length(table):
         torch.testing.assert_close(p, -0.1 * x)
 
 
+@pytest.mark.parametrize("default", ["", "=None", "=()", "=((1.0, 2.0),)"])
+def test_each_row_of_a_table_is_checked_whatever_the_default(tmp_path, default):
+    text = f"""
+    @optimizer
+    def Trial(p, g, t, *, table{default}):
+        for a, b in table:
+            g = a * g + b
+        p = g
+    """
+    spec, good = load(tmp_path, text), [[2, 3.0]]
+    for cls in (spec.build(), build_plain_class(spec, ["single"])):
+        optimizer = cls([p := torch.zeros(1)], table=good, implementation="single")
+        for row in ((1.0,), (1.0, 2.0, 3.0), 1.0, (1.0, "2")):
+            with pytest.raises((TypeError, ValueError), match=r"table\[1\]"):
+                cls([p], table=[*good, row])
+            with pytest.raises((TypeError, ValueError), match=r"table\[0\]"):
+                optimizer.add_param_group({"params": [p + 1], "table": [row]})
+        p.grad = torch.ones(1)
+        optimizer.step()
+        assert p.item() == 5 and len(optimizer.param_groups) == 1
+
+
 def test_a_short_row_and_an_index_beyond_a_table_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"coefficients\[1\] must be 2 values"):
         started("Tabled", coefficients=[(1, 2), (3,)])

@@ -182,6 +182,7 @@ def class_source(traits: Traits, class_name: str) -> str:
         shared_keys=[
             s.stored.key for s in algorithm.slots if s.shared and not s.per_group
         ],
+        rows={name: python_literal(row) for name, row in algorithm.rows.items()},
         group_starts=_group_starts(traits),
         batch_key=_batch_key(traits),
         methods=methods,

@@ -41,8 +41,7 @@ def check_numbers(rule: Rule, group: Group) -> None:
     for name, default in rule.defaults.items():
         value = group[name]
         if name in rule.tables and isinstance(plain(value), tuple | list):
-            has_rows = isinstance(default, tuple) and default
-            default = (default[0] if has_rows else None,) * len(value)
+            default = (rule.rows.get(name),) * len(value)
         check_number(name, value, default, name in rule.nullable)
     seed = plain(group["seed"]) if rule.draws else None
     if seed is not None and not isinstance(seed, int):

@@ -86,6 +86,8 @@ class Rule:
     nullable: tuple[str, ...] = ()
     tables: tuple[str, ...] = ()
     """The hyperparameters that may have any length."""
+    rows: Mapping[str, Any] = field(default_factory=dict)
+    """For a table, a row that all of its rows must be like."""
     draws: bool = False
     """Whether it draws random numbers, by the hyperparameter `seed`."""
     group_keys: tuple[str, ...] = ()
