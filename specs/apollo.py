@@ -50,7 +50,7 @@ def APOLLO(
     assert update_proj_gap >= 1 and update_proj_gap % 1 == 0
 
     correction = sqrt(1 - beta2**t) / (1 - beta1**t) if correct_bias else 1
-    if rank is not None and ndim(p) > 1:
+    if rank is not None and ndim(p) > 1 and shape(p)[0] > 0:
         shorter, longer = sides(p)
         tall = shape(p)[0] == longer
         G = reshape(g, (shape(p)[0], -1))

@@ -156,7 +156,10 @@ def test_the_estimate_refuses_sparse_gradients():
         ({"distribution": "uniform"}, "distribution"),
         ({"num_samples": 0}, "num_samples"),
         ({"loss": torch.ones(())}, "no graph"),
+        ({"loss": 1.0}, "no graph"),
         ({"params": torch.ones(2)}, "not one tensor"),
+        ({"params": [{"params": []}]}, "not groups"),
+        ({"params": iter([])}, "used up"),
         (
             {"params": [torch.ones(2, dtype=torch.cfloat, requires_grad=True)]},
             "complex",

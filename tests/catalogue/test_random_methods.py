@@ -207,3 +207,11 @@ def test_sgld_samples_the_stationary_distribution_of_a_quadratic(
     assert abs(standard.mean()) < bound
     assert abs(standard.square().mean() - 1) < bound * math.sqrt(2)
     assert abs(standard.pow(4).mean() - 3) < bound * math.sqrt(96)
+
+
+def test_apollo_steps_past_a_matrix_without_rows():
+    params = [torch.zeros(0, 3), torch.zeros(2, 3)]
+    for p in params:
+        p.grad = torch.ones_like(p)
+    optimizer_class("APOLLO")(params, rank=2, implementation="single").step()
+    assert (params[1] < 0).all()

@@ -32,11 +32,16 @@ def hessian_diagonal(
         )
     if num_samples < 1:
         raise ValueError(f"`num_samples` must be at least 1, not {num_samples}")
-    if not loss.requires_grad:
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
         raise ValueError("`loss` has no graph: compute it with gradients enabled")
     if isinstance(params, Tensor):
         raise TypeError("`params` must be an iterable of tensors, not one tensor")
+    params = list(params)
+    if not all(isinstance(p, Tensor) for p in params):
+        raise TypeError("`params` must be the tensors themselves, not groups or pairs")
     estimates = {p: torch.zeros_like(p) for p in params if p.requires_grad}
+    if not estimates:
+        raise ValueError("`params` has no tensor that needs a gradient, or is used up")
     if any(p.is_complex() for p in estimates):
         raise TypeError("the Hessian of complex parameters is not estimated")
 
