@@ -338,7 +338,7 @@ class _Run:
     def _fitted(self, value: Any, shape: Any) -> Tensor:
         try:
             return fitted(value, torch.Size(map(int, shape)))
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError, OverflowError):
             why = f"{_described(value)} does not broadcast to {tuple(shape)}"
             raise Misfit(self.statement, self.p, self.step, why) from None
 
@@ -461,7 +461,7 @@ class _Run:
                     operands[index] = operands[index].expand(self.p.shape)
         try:
             return reference_math.apply(op, operands)
-        except (RuntimeError, ValueError, IndexError):
+        except (RuntimeError, ValueError, IndexError, OverflowError):
             shapes = " and ".join(map(_described, operands))
             why = f"`{op}` has no value for {shapes}"
             raise Misfit(self.statement, self.p, self.step, why) from None

@@ -14,7 +14,7 @@ from optgen.checking.judging import LARGE, Finding
 from optgen.language.reader import read_spec
 from optgen.targets import resolve
 from tests.checker.helpers import checked, checker_for
-from tests.compiler.helpers import IMPORTS, PLAIN, optgen, spec_file
+from tests.compiler.helpers import IMPORTS, PLAIN, load, optgen, spec_file
 from tests.support import ROOT, SPECS
 
 SINGLE = ("--only", "single")
@@ -330,3 +330,18 @@ def test_unpacking_the_shape_rules_out_other_ranks(tmp_path, capsys):
     assert verify(text, tmp_path, capsys)[0] == 0
     status, printed = verify(text, tmp_path, capsys, "--shape", "2x3x4")
     assert status != 0 and "as many values as names" in printed
+
+
+def test_a_size_that_is_divided_by_zero_is_a_misfit(tmp_path, capsys):
+    text = """
+    @optimizer
+    def Trial(p, g, t, s=State("s", shape=lambda size: (8 / size, 1)), *, size=2):
+        s = s + mean(g)
+        p = p - mean(s) * g
+    """
+    status, printed = verify(text, tmp_path, capsys, "--set", "size=0")
+    assert status != 0 and "does not broadcast to (inf" in printed
+    p = torch.zeros(2)
+    p.grad = torch.ones(2)
+    with pytest.raises(ValueError, match=r"'s' would have the sizes \(inf"):
+        load(tmp_path, text).build()([p], size=0, implementation="single").step()

@@ -39,7 +39,13 @@ class ParamStates:
     def working_shape(self, info: StateInfo) -> tuple[int, ...]:
         """A state's shape in the equations, where a row or a column keeps its size of 1."""
         if info.shape is StateShape.OWN:
-            return tuple(map(int, self.existing[info]))
+            try:
+                return tuple(map(int, self.existing[info]))
+            except (ValueError, OverflowError):
+                raise Unsteppable(
+                    f"the state {info.key!r} would have the sizes {self.existing[info]} "
+                    f"for a parameter of shape {tuple(self.p.shape)}"
+                ) from None
         if info.shape is StateShape.SCALAR:
             return ()
         axis, sizes = _REDUCED_AXIS.get(info.shape), self.p.shape
