@@ -32,6 +32,8 @@ _PART_DOCS = {
 _FOLDERS = (RUNTIME, *_PART_DOCS)
 _ESTIMATOR = "extras.hessian"
 """It comes with the classes that take inputs."""
+_CREATOR = "models.creating"
+"""It comes where there is something to choose: a matrix method, or several modules."""
 
 
 @dataclass(frozen=True)
@@ -163,8 +165,10 @@ def package_files(spec_files: list[SpecFile], options: Options) -> Files:
         files |= _support_files(files | old_sources, options)
     elif on_runtime:
         staying |= {name for name, stamp in present.items() if not stamp.classes}
-    estimates = f"{RUNTIME}/{_ESTIMATOR.replace('.', '/')}.py" in (*files, *staying)
-    init = _package_init(classes, bool(version or on_runtime), all_plain, estimates)
+    extras = [
+        x for x in (_ESTIMATOR, _CREATOR) if _runtime_file(x) in (*files, *staying)
+    ]
+    init = _package_init(classes, bool(version or on_runtime), all_plain, extras)
     files["__init__.py"] = _stamped_common(init, "the specs of this package", options)
     ours = (name for name in present if name.partition("/")[0] in _FOLDERS)
     return dict.fromkeys(name for name in ours if name not in staying) | files
@@ -220,6 +224,10 @@ def _is_the_catalogue(sources: dict[str, str]) -> bool:
     return may_be and all(f"{file.module}.py" in sources for file in catalogue())
 
 
+def _runtime_file(module: str) -> str:
+    return f"{RUNTIME}/{module.replace('.', '/')}.py"
+
+
 def _support_files(sources: dict[str, str], options: Options) -> dict[str, str]:
     """The part of the runtime that these files import, and the folders' `__init__`s."""
     imported = {"combined"}
@@ -230,8 +238,10 @@ def _support_files(sources: dict[str, str], options: Options) -> dict[str, str]:
         imported.update(x.removeprefix(f"{RUNTIME}.") for x in _imports_of(name, text))
     if "extras.inputs" in imported:
         imported.add(_ESTIMATOR)
+    if "tensor_ops.products" in imported or sum("/" not in x for x in sources) > 1:
+        imported.add(_CREATOR)
     texts = {
-        f"{RUNTIME}/{name.replace('.', '/')}.py": runtime_index.runtime_modules()[name]
+        _runtime_file(name): runtime_index.runtime_modules()[name]
         for name in runtime_index.needed_modules(imported)
     }
     texts |= {
@@ -252,7 +262,7 @@ def _package_init(
     classes: dict[str, tuple[str, ...]],
     has_runtime: bool,
     all_plain: bool,
-    estimates: bool = False,
+    extras: Collection[str] = (),
 ) -> str:
     names = sorted(name for defined in classes.values() for name in defined)
     modules = {
@@ -265,6 +275,9 @@ def _package_init(
         modules=modules,
         classes=names,
         has_runtime=has_runtime,
-        estimates=estimates,
+        estimates=_ESTIMATOR in extras,
+        # A user's own class or module keeps such a name.
+        creates=_CREATOR in extras
+        and {"create", "param_groups"}.isdisjoint([*names, *modules]),
     )
     return _formatted(code)

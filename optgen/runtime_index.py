@@ -18,7 +18,7 @@ _USED_BY_GENERATED_FUNCTIONS = (
     "Alone", "Facts", "GeneratedOptimizer", "Group", "Params", "Shape", "Stack",
     "StateDtype", "Steps", "Tensors", "Unsteppable", "check_shapes", "each",
     "functional_step", "joined_parts", "violated", "random_stream", "shape_through",
-    "step_with_inputs", "table_entry", "draw", "draw_like", "draw_matrix",
+    "step_with_inputs", "table_entry", "nesting", "draw", "draw_like", "draw_matrix",
 )  # fmt: skip
 OUTSIDE_NAMES = {
     "Any": "typing", "NamedTuple": "typing", "Callable": "collections.abc",
@@ -64,6 +64,11 @@ def _trees() -> dict[str, ast.Module]:
     return {name: trees[name] for name in order}
 
 
+def _linkable_trees() -> dict[str, ast.Module]:
+    """Without the modules that only a package's `__init__` uses: their names stay free."""
+    return {name: x for name, x in _trees().items() if not name.startswith("models.")}
+
+
 def needed_modules(imported: Iterable[str]) -> list[str]:
     """These modules, all that they import in turn, and their packages' `__init__`s."""
     needed = set(imported)
@@ -101,7 +106,7 @@ def _is_string(node: ast.stmt) -> bool:
 @functools.cache
 def definitions() -> tuple[TopLevel, ...]:
     found: list[TopLevel] = []
-    for module, tree in _trees().items():
+    for module, tree in _linkable_trees().items():
         lines, start = runtime_modules()[module].splitlines(), 0
         for index, node in enumerate(tree.body):
             end = node.end_lineno or start
@@ -129,6 +134,7 @@ def generated_vocabulary() -> frozenset[str]:
     modules = (
         "core.scalars",
         "tensor_ops.matrices",
+        "tensor_ops.products",
         "tensor_ops.rearranging",
         "tensor_ops.triangular",
     )
@@ -140,7 +146,7 @@ def generated_vocabulary() -> frozenset[str]:
 def outside_imports() -> dict[str, str]:
     """What the runtime and generated code import from torch and the standard library."""
     found = dict(OUTSIDE_NAMES)
-    for tree in _trees().values():
+    for tree in _linkable_trees().values():
         for node in tree.body:
             if isinstance(node, ast.Import):
                 found |= {alias.name: "" for alias in node.names}

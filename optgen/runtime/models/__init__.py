@@ -1,0 +1,1 @@
+"""Parameter groups, and one optimizer, for a whole model."""
