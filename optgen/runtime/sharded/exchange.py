@@ -13,13 +13,17 @@ GATHERED_AT_ONCE = 1 << 24
 
 
 class Exchange(NamedTuple):
-    """What a job yields to have tensors reduced, in place, over the ranks of a mesh."""
+    """What a job yields to have tensors reduced, in place, over the ranks of a mesh, or
+    swapped between them."""
 
     groups: tuple[Any, ...]
-    sums: Sequence[Tensor]
+    sums: Sequence[Tensor] = ()
     maxima: Sequence[Tensor] = ()
     gathered: Sequence[int] = ()
     """The sizes of the matrices that the job holds whole while it waits."""
+    swaps: Sequence[Any] = ()
+    ranks: int = 1
+    """How many share the work on those matrices."""
 
     @property
     def site(self) -> None:
@@ -28,11 +32,13 @@ class Exchange(NamedTuple):
     def is_due(self, waiting: Sequence["Exchange"]) -> bool:
         """Whether to answer now, with work for every rank, rather than hold more."""
         sizes = [size for request in waiting for size in request.gathered]
-        ranks = math.prod(group.size() for group in self.groups)
-        return len(sizes) >= ranks and sum(sizes) >= GATHERED_AT_ONCE
+        waves, is_even = sum(sizes) // GATHERED_AT_ONCE, len(sizes) % self.ranks == 0
+        return waves >= 1 and is_even or waves >= 4 and len(sizes) >= self.ranks
 
     @staticmethod
     def answer_all(requests: Sequence["Exchange"]) -> None:
+        if swaps := [swap for request in requests for swap in request.swaps]:
+            swaps[0].carry_out(swaps)
         for groups in dict.fromkeys(request.groups for request in requests):
             alike = [request for request in requests if request.groups == groups]
             all_reduce([x for each in alike for x in each.sums], groups, maximum=False)
@@ -44,7 +50,7 @@ def all_reduce(tensors: Sequence[Tensor], groups: Sequence[Any], maximum: bool) 
     if not tensors:
         return
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    device = _meeting_place(tensors, groups)
+    device = meeting_place(tensors, groups)
     joined = torch.cat([x.reshape(-1).to(device).to(dtype) for x in tensors])
     if maximum:  # A collective's maximum may drop a NaN, so NaNs travel as flags.
         numbers = joined.nan_to_num(-math.inf, math.inf, -math.inf)
@@ -60,7 +66,7 @@ def all_reduce(tensors: Sequence[Tensor], groups: Sequence[Any], maximum: bool) 
         tensor.copy_(part.view(tensor.shape).to(tensor.dtype))
 
 
-def _meeting_place(tensors: Sequence[Tensor], groups: Sequence[Any]) -> torch.device:
+def meeting_place(tensors: Sequence[Tensor], groups: Sequence[Any]) -> torch.device:
     """A device on which the groups have collectives, and if possible one of the tensors'.
     NCCL has none for shards that are offloaded to the CPU."""
     devices = sorted(dict.fromkeys(x.device for x in tensors), key=_is_host)

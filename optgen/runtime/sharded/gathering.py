@@ -1,4 +1,8 @@
-"""The adapter for sharded matrices: each goes whole to one rank, and its result comes back."""
+"""The adapter that takes each sharded parameter whole to one rank, with all its states.
+
+It serves where the stages cannot be dealt: in the functional form, whose caller keeps the
+states, and for draws on shards that are no run of rows.
+"""
 
 import functools
 from typing import Any
@@ -23,10 +27,11 @@ def _gathered(run: Runner, job: Job) -> Steps:
     batch, members = job.batch, range(len(job.sizes))
     sharding: Any = job.placement
     wholes = {x.index: sharding.embed(torch.stack(x.data), 0.0) for x in job.present}
-    yield Exchange(sharding.groups, list(wholes.values()), gathered=batch.whole_sizes)
+    rank, ranks = sharding.rank_and_count
+    sums = list(wholes.values())
+    yield Exchange(sharding.groups, sums, gathered=batch.whole_sizes, ranks=ranks)
     # A reduction over parameters needs every parameter on every rank.
     everywhere = bool(job.rule.totals or job.rule.shared)
-    rank, ranks = sharding.rank_and_count
     mine = [i for i in members if everywhere or (batch.turn + i) % ranks == rank]
     if mine:
         yield from run(_own_matrices(job, mine, wholes)) or ()

@@ -1,6 +1,7 @@
 """Which part of a DTensor this rank holds."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -34,6 +35,7 @@ class Sharding(Placement):
         self.mesh, self.placements = tensor.device_mesh, tensor.placements
         self.shape, self._module = tensor.shape, module
         self._split = [i for i, x in enumerate(self.placements) if not x.is_replicate()]
+        self._known_runs: dict[tuple[int, ...], dict[int, list[range]]] = {}
 
     def local(self, tensor: Tensor) -> Tensor:
         is_dtensor = isinstance(tensor, self._module.DTensor)
@@ -114,16 +116,32 @@ class Sharding(Placement):
 
     @functools.cached_property
     def _runs(self) -> dict[int, list[range]]:
-        """The local positions along each split dimension, counted from the end. As
+        return self.runs_at(tuple(map(self.mesh.get_local_rank, self._split)))
+
+    @functools.cached_property
+    def rows(self) -> range:
+        """This rank's, where the shards are runs of rows."""
+        return self._runs[-len(self.shape)][0]
+
+    @functools.cached_property
+    def row_counts(self) -> set[int]:
+        """Those of all ranks."""
+        everyone = itertools.product(*(range(group.size()) for group in self.groups))
+        return {len(self.runs_at(at)[-len(self.shape)][0]) for at in everyone}
+
+    def runs_at(self, coordinates: tuple[int, ...]) -> dict[int, list[range]]:
+        """A rank's positions along each split dimension, counted from the end. As
         Python's numbers they suit every device, and a captured graph."""
-        found: dict[int, list[range]] = {}
-        for dim in self._split:
+        if coordinates in self._known_runs:
+            return self._known_runs[coordinates]
+        found = self._known_runs[coordinates] = {}
+        for dim, rank in zip(self._split, coordinates, strict=True):
             placement, ndim = self.placements[dim], len(self.shape)
             axis = placement.dim % ndim - ndim
             runs = found.get(axis, [range(self.shape[axis])])
             # A strided shard has its part of each of several pieces.
             pieces = pieces_before_sharding(placement)
-            count, rank = self.mesh.size(dim), self.mesh.get_local_rank(dim)
+            count = self.mesh.size(dim)
             found[axis] = [
                 run
                 for piece in range(pieces)
