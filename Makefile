@@ -86,6 +86,7 @@ test-torch-%:
 
 bench: $(VENV)/.tests
 	$(BIN)/python -m benchmarks.targets
+	$(BIN)/python -m benchmarks.matrices
 
 bench-all: bench
 	$(BIN)/python -m benchmarks.plain

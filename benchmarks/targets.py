@@ -17,10 +17,6 @@ from optgen.measuring.models import MODELS
 from optgen.measuring.timing import alternate, parameters
 from optgen.specs import AdamW, clip_global_norm, ema
 
-MATRICES = {
-    "large": [(1024, 1024), (1024, 4096), (4096, 1024)],
-    "small": [(64, 64), (64, 256)] * 48,
-}
 Targets = dict[str, float | None]
 HALF: Targets = {"lora": 0.5, "resnet50": 0.5}
 
@@ -30,7 +26,7 @@ def race(
 ) -> None:
     """Ours against the fastest of `peers`, on each model in `targets`."""
     for model, target in targets.items():
-        params = parameters((MODELS | MATRICES)[model])
+        params = parameters(MODELS[model])
         steps = {str(index): peer(params) for index, peer in enumerate(peers)}
         times = alternate(steps | {"ours": ours(params)})
         report(name, title, model, times.pop("ours"), min(times.values()), target)
@@ -135,10 +131,6 @@ def tensor_lr() -> None:
     report("AdamW with a tensor lr", "torch fused", "mlp", *times.values(), 1.0)
 
 
-def muon() -> None:
-    compare("Muon", None, "torch", [torch.optim.Muon], dict.fromkeys(MATRICES, 1.0))
-
-
 def patches() -> None:
     """What a loop does around AdamW's step, as patches and with torch's own tools."""
 
@@ -196,7 +188,6 @@ if __name__ == "__main__":
             others,
             low_memory,
             tensor_lr,
-            muon,
             patches,
             recent,
         )

@@ -13,16 +13,17 @@ __version__ = "0.1.0"
 # ruff: noqa: F405
 __all__ = [
     "Input", "OptgenError", "Peer", "Shared", "Spec", "SpecError", "SpecWarning", "State",
-    "amax", "amin", "argsort", "blocks", "cast", "cholesky", "concat", "diag", "dims",
+    "amax", "amin", "argsort", "bands", "blocks", "cast", "cholesky", "concat", "diag", "dims",
     "eigh", "eye", "first", "fold", "given", "is_sparse", "is_tensor", "isfinite", "leading",
-    "machine_eps", "mean", "ndim", "norm", "numel", "old", "optimizer", "option", "patch",
+    "machine_eps", "mean", "ndim", "nesting", "norm", "numel", "old", "optimizer", "option", "patch",
     "permute", "put", "qr", "rand", "randn", "reduced_shape", "reshape", "shape", "skip", "solve", "split",
-    "sum", "svd", "take", "trace", "transpose", "triu", "unblocks", "unfold",
+    "sum", "svd", "take", "trace", "transpose", "triu", "unbands", "unblocks", "unfold",
 ]  # fmt: skip
 NAMES = tuple(__all__)
 _YIELDING = (
-    """Input Peer blocks cholesky concat diag dims fold given isfinite old permute put
-rand randn reduced_shape skip solve split trace triu unblocks unfold""".split()
+    """Input Peer bands blocks cholesky concat diag dims fold given isfinite nesting old
+permute put rand randn reduced_shape skip solve split trace triu unbands unblocks
+unfold""".split()
 )
 """`from optgen import *` leaves these alone where a file has them already, as from SymPy:
 it may have been written for a release that lacked them."""

@@ -101,7 +101,8 @@ class MatrixOperation:
         hoisted: What the others are: a "whole" number, "sizes", a "constant", or a
             "dim", which lowering counts from the end.
         rank: The result's number of dimensions: the "same" as its tensors', at least a
-            "matrix", "one more" than that, exactly "two", or that of its "sizes".
+            "matrix", "one more" than that, "one less", exactly "two", or that of its
+            "sizes".
         results: More than one for a decomposition.
         is_view: Whether the result may share the memory of its first operand.
     """
@@ -137,18 +138,22 @@ _MATRIX_ROWS = (
     MatrixOperation("permute", hoisted=("sizes",), rank="same", is_view=True),
     MatrixOperation("blocks", hoisted=("sizes",), rank="one more", is_view=True),
     MatrixOperation("unblocks", hoisted=("sizes",), rank="sizes", is_view=True),
+    MatrixOperation("bands", hoisted=("sizes",), rank="one more", is_view=True),
+    MatrixOperation("unbands", hoisted=("sizes",), rank="one less", is_view=True),
     MatrixOperation("unfold", hoisted=("dim", "whole"), rank="two", is_view=True),
     MatrixOperation("fold", hoisted=("whole", "sizes"), rank="sizes", is_view=True),
 )  # fmt: skip
 
 MATRIX_OPERATIONS = {row.name: row for row in _MATRIX_ROWS}
+MOVES = frozenset(row.name for row in _MATRIX_ROWS if row.is_view)
+"""Those that compute nothing, so that a cast may as well come before them."""
 DECOMPOSITIONS = frozenset(row.name for row in _MATRIX_ROWS if row.results > 1)
 
 STRUCTURE: dict[str, int | None] = {
     "var": 0, "const": 0, "hyper": 0, "mode": 0, "option": 0, "input": 0, "given": 0,
     "step": 0, "first": 0, "shape": 0, "ndim": 0, "numel": 0, "machine_eps": 0,
     "is_sparse": 0, "grad_factor": 0,
-    "number": 1, "truth": 1, "equals": 1, "is_tensor": 1, "length": 1, "reduced_shape": 2, "item": 2, "size": 2,
+    "number": 1, "truth": 1, "equals": 1, "is_tensor": 1, "length": 1, "nesting": 1, "reduced_shape": 2, "item": 2, "size": 2,
     "decide": 3, "tuple": None, "entry": None, "result": 1, "loop": None,
     "spread": 1, "lift": 1, "whole": 1, "fit": 2, "reduce": None, "total": 2,
     "stream": 2, "draw": 3, "draw_matrix": 4,

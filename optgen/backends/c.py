@@ -61,9 +61,7 @@ def _stage(algorithm: Algorithm, schedule: Schedule, stage: Stage) -> str:
     first_result = len(kernel.operands)
     first_input = first_result + sum(x.action != "store" for x in stage.outputs)
     entries = {f"stage_{index}": _accesses(schedule, stage, "REAL")}
-    if stage.inputs and any(
-        x.keeps_bfloat16 for s in schedule.stages for x in s.outputs
-    ):
+    if stage.inputs and schedule.casts_to_bfloat16:
         entries[f"stage_{index}_bfloat16"] = _accesses(schedule, stage, "BFLOAT16")
     places = [
         output.where if output.action == "store" else place

@@ -1,6 +1,7 @@
 """Pieces of source text that know when they need brackets."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from optgen.ir.nodes import Node
 ATOM, COMPARISON = 9, 4
 LONGEST_INLINE = 72
 _STRENGTHS = {" + ": 5, " - ": 5, " * ": 6, " / ": 6}
+_LOWER_BOUND = re.compile(r"(?:^| and )[\w.]+ <=? (\w+)$")
+_UPPER_BOUND = re.compile(r"(\w+) <=? ")
 
 
 class Code(NamedTuple):
@@ -42,6 +45,9 @@ def either(a: Code, b: Code) -> Code:
 
 
 def both(a: Code, b: Code) -> Code:
+    lower, upper = _LOWER_BOUND.search(a.within(2)), _UPPER_BOUND.match(b.within(2))
+    if lower and upper and lower[1] == upper[1]:  # As in `1 < size <= limit`.
+        return Code(a.within(2) + b.within(2).removeprefix(upper[1]), 2)
     return Code(f"{a.within(2)} and {b.within(2)}", 2)
 
 

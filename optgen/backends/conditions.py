@@ -11,6 +11,8 @@ from optgen.ir.guards import Guards, atoms
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, Type, postorder, with_args
 from optgen.operations import COMPARISONS, LOGIC
 
+_NEVER_TENSORS = ("equals", "is_tensor", "size", "length", "nesting")
+
 
 class Conditions:
     """With `reads_switches`, a test that kernels are specialised on is a Python bool."""
@@ -43,9 +45,7 @@ class Conditions:
         for node in postorder([root], lambda n: () if n in found else n.args):
             if node.op in ("hyper", "step", "grad_factor", "input"):
                 found[node] = not is_flag(node)
-            elif node.op in ("equals", "is_tensor", "size", "length") or self.is_read(
-                node
-            ):
+            elif node.op in _NEVER_TENSORS or self.is_read(node):
                 found[node] = False
             elif node not in found:
                 found[node] = any(found[arg] for arg in node.args)

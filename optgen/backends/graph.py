@@ -19,7 +19,7 @@ from optgen.backends.names import Names, describe, value_names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, Type, postorder, tensor_args
-from optgen.ir.rewrites import addmm
+from optgen.ir.rewrites import SYMMETRIC, addmm_unless_known
 from optgen.operations import MATRIX_OPERATIONS, OPERATIONS
 
 _TITLES = {
@@ -158,11 +158,7 @@ class GraphWriter:
         return self.host(test)
 
     def operation(self, node: Node) -> Code:
-        fused = addmm(node)
-        if fused and not any(
-            n in self.known for n in node.args if n.op in ("mul", "matmul")
-        ):
-            node = fused
+        node = addmm_unless_known(node, self.known) or node
         if node.op in OPERATIONS:
             return self._elementwise(node)
         if node.op == "loop":
@@ -194,6 +190,8 @@ class GraphWriter:
             return Code(f"draw_matrix({listed}, {node.attr}, stack.dtype)")
         if node.op in _TITLES:
             return Code(f"{_TITLES[node.op]}({listed})")
+        if node.op in ("matmul", "addmm") and node.attr:
+            listed += f", symmetric={node.attr == SYMMETRIC or node.attr!r}"
         call = f"{node.op}({listed})"
         return Code(f"stack.restacked({call})" if changes_rank(node) else call)
 

@@ -39,6 +39,7 @@ _TEMPLATES = {
     "size": "size({0}, {1})",
     "reduced_shape": "reduced_shape({0}, {1})",
     "length": "float(len({0} or ()))",
+    "nesting": "nesting({0})",
     "is_tensor": "isinstance({0}, Tensor)",
 }
 
@@ -81,6 +82,8 @@ class HostWriter:
         stored = [(flow.value(variable), TRUE) for variable in algorithm.results]
         needs = [*notes, *plan.need.items(), *guards.needs(notes).items()]
         needs += guards.needs(stored, lambda node: node.args).items()
+        initial = [(slot.init, TRUE) for slot in algorithm.slots]
+        needs += guards.needs(initial).items()
         found = [(s.exists, f"{s.stored.name}_exists") for s in algorithm.slots]
         found.append((algorithm.rows_suffice, "other_rows_stay"))
         found += [(guard, f"needs_{self.hints.get(n, n.op)}") for n, guard in needs]

@@ -61,10 +61,10 @@ class Constructor:
 
 def constructor(algorithm: Algorithm) -> Constructor:
     program = algorithm.program
-    common = {
-        n: x for n, x in KEYWORDS.items() if algorithm.totals or n != "process_group"
-    }
     declared = {h.name: _declaration(h, algorithm) for h in program.hyperparameters}
+    divides = algorithm.has_matrices and "replica_group" not in declared
+    taken = {"process_group": algorithm.totals, "replica_group": divides}
+    common = {name: x for name, x in KEYWORDS.items() if taken.get(name, True)}
     declared |= {n: f"{n}: {x.annotation} = {x.default!r}" for n, x in common.items()}
     declared["*"] = "*"
     tail = program.conventions.keywords.split()

@@ -19,7 +19,7 @@ from optgen.backends.waiting import holds_temporaries
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import Kind
-from optgen.ir.stages import schedule
+from optgen.ir.stages import schedule, uses_matrices
 from optgen.kernel_text import string_constant
 from optgen.language.program import REQUIRED
 from optgen.runtime.core.keywords import ImplementationName
@@ -56,6 +56,8 @@ class _Optimizer:
             extras["rows_suffice"] = condition(algorithm.rows_suffice)
         if algorithm.totals:
             extras["holds_temporaries"] = holds_temporaries(algorithm)
+        if algorithm.has_matrices:
+            extras["uses_matrices"] = uses_matrices(algorithm, self.schedule)
         scalars = self.scalars.source(self.scalars_class, extras)
         defaults = {
             hyper.name: ... if hyper.default is REQUIRED else hyper.default
@@ -136,6 +138,7 @@ class _Optimizer:
         glue, name = f"{self.prefix}_glue", f"{self.prefix}_stages".upper()
         self._define(KERNELS, glue, glue_function(algorithm, plan, self.scalars, glue))
         runner = "StackedStages" if algorithm.needs_stack else "Stages"
+        runner = "DealtStages" if algorithm.has_matrices else runner
         source = f"{name} = {runner}({python_tuple(records)}, {glue})"
         return self._define(KERNELS, name, source)
 
@@ -185,7 +188,10 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
         "rows": algorithm.rows,
         "draws": algorithm.program.draws,
         "skips_singly": any(map(algorithm.differs_within_a_batch, algorithm.skips)),
+        "blockwise": not (algorithm.totals or algorithm.program.draws)
+        and conventions.blockwise,
         "decomposes": algorithm.decomposes,
+        "multiplies_matrices": algorithm.decomposes or "matmul" in ops,
     }
     totals = [
         "Skip()" if op == "skip" else f"Total({op!r}, {over!r})"
@@ -201,6 +207,7 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
         "step": {"tensor": None, "int": "StepCount.INT", None: "None"}[step],
         "sparse": conventions.sparse and f"Sparse.{conventions.sparse.upper()}",
         "sparse_adapter": conventions.sparse and "with_touched_rows",
+        "dealer": algorithm.has_matrices and "Dealer",
         "complex": None if takes_complex else "False",
         "reach": algorithm.reach != "element" and f"Reach.{algorithm.reach.upper()}",
         "shape_use": (

@@ -33,7 +33,7 @@ _WORDS = {
     "whole": "{}_matrix", "total": "total_{}", "number": "{}", "truth": "{}",
     "spread": "{}", "lift": "{}", "cast": "{}_cast", "length": "{}_length",
     "draw": "draw", "draw_matrix": "draw", "stream": "stream", "split_part": "{}_part",
-    "take": "{}_reordered",
+    "take": "{}_reordered", "nesting": "{}_nesting",
     "eigh": "eigh_of_{}", "qr": "qr_of_{}", "svd": "svd_of_{}",
 }  # fmt: skip
 _NEGATED = {"logical_or": "neither_{}_nor_{}", "logical_and": "not_both_{}_and_{}"}

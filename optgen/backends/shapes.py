@@ -234,8 +234,12 @@ class _ShapeWriter:
     def _loop(self, node: Node) -> None:
         loop, origin, outer = node.attr, self.origin, self.lines
         firsts = [self._shape(arg) for arg in node.args[1:]]
-        names = self.carried[node] = [self.names.fresh(x.attr[0]) for x in loop.carried]
-        outer += [f"{n} = {x.text}" for n, x in zip(names, firsts, strict=False)]
+        names = self.carried[node] = [
+            self.names.fresh(x.attr[0]) if x.kind > Kind.SCALAR else "Shape()"
+            for x in loop.carried
+        ]
+        varying = [i for i, name in enumerate(names) if name.isidentifier()]
+        outer += [f"{names[i]} = {firsts[i].text}" for i in varying]
         before, self.lines = dict(self.known), []
         self.known |= zip(loop.carried, map(Code, names), strict=True)
         self.known |= zip(loop.free, firsts[len(names) :], strict=True)
@@ -246,6 +250,9 @@ class _ShapeWriter:
             rounds = (
                 f"0 if {self.host(condition(origin.path)).text} is False else {rounds}"
             )
-        body = [*self.lines, f"{python_tuple(names)} = {python_tuple(results)}"]
+        if varying:
+            sides = (python_tuple(x[i] for i in varying) for x in (names, results))
+            self.lines.append(" = ".join(sides))
+        body = self.lines or ["pass"]
         self.lines = [*outer, f"for _ in range({rounds}):", *indented(body)]
         self.known = before | {node: Code("Shape()")}

@@ -9,7 +9,7 @@ from optgen.backends.kernel import Dialect, Kernel
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.build import COMPUTED
-from optgen.ir.nodes import TRUE, Kind, Node
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node
 from optgen.ir.stages import Schedule, Stage
 
 _TORCH = Dialect(
@@ -77,7 +77,10 @@ def stage_record(schedule: Schedule, stage: Stage, name: str) -> str:
         outputs.append(f"Output({', '.join(fields)})")
     switches = tuple(map(schedule.switches.index, stage.switches))
     index = schedule.stages.index(stage)
-    return f"Stage({index}, {name}, reads={stage.reads}, outputs={python_tuple(outputs)}, switches={switches}{', draws=True' * stage.draws})"
+    traits = (
+        ", draws=True" * stage.draws + ", copies_gradient=True" * stage.copies_gradient
+    )
+    return f"Stage({index}, {name}, reads={stage.reads}, outputs={python_tuple(outputs)}, switches={switches}{traits})"
 
 
 def glue_function(
@@ -135,6 +138,13 @@ def _launch(writer: GraphWriter, stage: Stage, index: int) -> None:
     )
     if listed := ", ".join(dims):
         arguments.append(f"dims={{{listed}}}")
+    narrow = (
+        f"{place}: {writer.host(x.narrow).text}"
+        for place, x in enumerate(stage.outputs)
+        if x.narrow not in (TRUE, FALSE)
+    )
+    if listed := ", ".join(narrow):
+        arguments.append(f"narrow={{{listed}}}")
     line = f"run({', '.join(arguments)})"
     if writer.algorithm.needs_stack:
         line = f"yield from {line}"

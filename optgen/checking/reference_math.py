@@ -120,6 +120,15 @@ def _item(whole: Any, index: int) -> Any:
     return 1 if isinstance(whole, Sizes) else None
 
 
+def _nesting(value: Any) -> int:
+    if not isinstance(value, tuple | list):
+        return 0
+    try:
+        return torch.tensor(value).ndim if value else -1
+    except (TypeError, ValueError, RuntimeError):
+        return -1
+
+
 def apply(op: str, args: list[Any]) -> Any:
     """Any operation but a reduction."""
     if op in _OPERATORS:
@@ -145,6 +154,8 @@ def apply(op: str, args: list[Any]) -> Any:
         return tuple(sizes) or (1,)
     if op == "len":
         return len(args[0] or ())
+    if op == "nesting":
+        return _nesting(args[0])
     if op == "item":
         return _item(args[0], int(args[1]))
     return MATRIX[op](*(number(a) if isinstance(a, Tensor) else a for a in args))

@@ -92,6 +92,23 @@ def _unblocks(y: Tensor, sizes: tuple[float, ...]) -> Tensor:
     return torch.cat(bands, -2)[..., :rows, :columns].reshape(_whole(sizes))
 
 
+def _bands(x: Tensor, split: Any) -> Tensor:
+    rows, heights = _matrix(x).shape[-2], 1 if split is None else split
+    if not isinstance(heights, tuple | list):
+        heights = [rows // heights] * int(heights)
+    parts = _matrix(x).split(_whole(heights), -2)
+    padded = torch.nn.utils.rnn.pad_sequence([part.movedim(-2, 0) for part in parts])
+    return padded.movedim((1, 0), (-3, -2))
+
+
+def _unbands(y: Tensor, split: Any) -> Tensor:
+    parts = y[(None,) * (3 - y.ndim)].unbind(-3)
+    if isinstance(split, tuple | list):
+        pairs = zip(parts, _whole(split), strict=True)
+        parts = tuple(part[..., :height, :] for part, height in pairs)
+    return torch.cat(parts, -2)
+
+
 def _unfold(x: Tensor, dim: float) -> Tensor:
     return torch.stack(
         [part.flatten() for part in torch.atleast_1d(x).unbind(int(dim))]
@@ -147,6 +164,8 @@ MATRIX: dict[str, Callable[..., Any]] = {
     "permute": _permute,
     "blocks": _blocks,
     "unblocks": _unblocks,
+    "bands": _bands,
+    "unbands": _unbands,
     "unfold": _unfold,
     "fold": _fold,
     "triu": lambda x, diagonal: _matrix(x).triu(int(diagonal)),

@@ -9,7 +9,7 @@ from optgen.language.printing import REDUCTIONS
 from optgen.language.program import Check, Choice, Equation, Program, Repeat, statements
 
 TIME, SIZE, DATA = "<step count>", "<shape>", "<tensors>"
-_SIZED = ("reshape", "eye", "leading", "split", "blocks", "unblocks", "triu")
+_SIZED = ("reshape", "eye", "leading", "split", "blocks", "unblocks", "bands", "triu")
 
 
 class Roles:

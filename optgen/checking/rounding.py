@@ -13,6 +13,7 @@ _EXACT = (
     "neg", "Abs", "Max", "Min", "sign", "floor", "ceiling", "floor_divide", "amax", "amin",
     "transpose", "reshape", "leading", "argsort", "take", "eye", "tuple", "item", "put",
     "split", "concat", "permute", "blocks", "unblocks", "unfold", "fold", "triu", "diag", "rand",
+    "bands", "unbands", "nesting",
 )  # fmt: skip
 _SUMS = ("sum", "mean", "matmul", "trace")
 _SOLVERS = ("eigh", "qr", "svd")

@@ -19,6 +19,7 @@ from optgen.language.program import REQUIRED
 from optgen.operations import MATRIX_OPERATIONS, OPERATIONS
 from optgen.runtime.core import scalars
 from optgen.runtime.core.terms import Facts
+from optgen.runtime.tensor_ops import tables
 
 SHAPE = (1024, 1024)
 STEP = 1003
@@ -50,7 +51,7 @@ def _evaluator(algorithm: Algorithm) -> Evaluate:
     group |= {state.key: True for state in program.stored if state.is_mode}
     group |= {f"<{each.key}>": 0.5 for each in program.inputs}
     facts = Facts(float(STEP), torch.Size(SHAPE))
-    names = vars(scalars) | {"group": group, "at": facts}
+    names = vars(scalars) | vars(tables) | {"group": group, "at": facts}
     writer = HostWriter(algorithm, Names())
 
     def evaluate(node: Node) -> Any:

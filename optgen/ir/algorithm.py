@@ -27,6 +27,7 @@ from optgen.ir.nodes import (
 from optgen.ir.simplify import simplify
 from optgen.ir.sparsity import untouched_rows_stay
 from optgen.ir.statements import Body, Branch, Let
+from optgen.ir.symmetry import with_symmetry
 from optgen.ir.verifier import verify
 from optgen.language.declarations import Shared, State
 from optgen.language.program import Method, Passed, Program, Stored, assigned
@@ -367,7 +368,7 @@ def _lower(program: Program) -> Algorithm:
     lowering.run_whole(program.body)
     slots = tuple(_slot(state, lowering) for state in program.stored)
     outputs = frozenset([param, *(slot.variable for slot in slots)])
-    body = simplify(tuple(lowering.body), outputs)
+    body = with_symmetry(simplify(tuple(lowering.body), outputs))
     algorithm = Algorithm(
         program,
         guards,

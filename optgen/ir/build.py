@@ -4,7 +4,18 @@ import math
 import operator
 
 from optgen.errors import SpecError
-from optgen.ir.nodes import FALSE, ONE, TRUE, ZERO, Kind, Node, Type, const, make
+from optgen.ir.nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Kind,
+    Node,
+    Type,
+    const,
+    make,
+    postorder,
+)
 from optgen.operations import COMPARISONS, LOGIC
 
 SIZES = ("tuple", "shape", "reduced_shape")
@@ -172,7 +183,8 @@ def item(whole: Node, index: Node, count: int | None) -> Node:
     if whole.op == "entry" and whole.type is Type.RAW:
         _check_row(whole, index, count)
         return make("entry", *whole.args, index, type=Type.RAW)
-    if whole.op == "where" and all(arm.op != "const" for arm in whole.args[1:]):
+    is_choice = whole.op == "where" and not _goes_by_nesting(whole)
+    if is_choice and all(arm.op != "const" for arm in whole.args[1:]):
         return where(
             whole.args[0], *(item(arm, index, count) for arm in whole.args[1:])
         )
@@ -182,8 +194,12 @@ def item(whole: Node, index: Node, count: int | None) -> Node:
         or whole.op == "const"
         or default not in ("tuple", "NoneType", "type")
     ):
-        remedy = "; for parts of a tensor, write `split(x, sizes, dim)` or `take(x, order)`"
-        raise SpecError(f"only a tuple can be indexed or unpacked{remedy * (whole.kind > Kind.SCALAR)}")
+        remedy = (
+            "; for parts of a tensor, write `split(x, sizes, dim)` or `take(x, order)`"
+        )
+        raise SpecError(
+            f"only a tuple can be indexed or unpacked{remedy * (whole.kind > Kind.SCALAR)}"
+        )
     if index.kind > Kind.HOST:
         return make("entry", whole, index, type=Type.RAW)
     length = (
@@ -220,7 +236,7 @@ def _check_row(row: Node, index: Node, count: int | None) -> None:
 def length(whole: Node) -> Node:
     if whole.op in SIZES:
         return const(len(whole.args)) if whole.op == "tuple" else make("ndim")
-    if whole.op == "where" and whole.type is Type.RAW:
+    if whole.op == "where" and whole.type is Type.RAW and not _goes_by_nesting(whole):
         return where(whole.args[0], *map(length, whole.args[1:]))
     default = whole.attr[1] if whole.op == "hyper" else "tuple"
     is_table = whole.kind is Kind.HOST and whole.type is Type.RAW
@@ -229,6 +245,22 @@ def length(whole: Node) -> Node:
             "a loop runs over `range(count)`, `dims(p)` or a tuple, and only a tuple has a length"
         )
     return make("length", whole)
+
+
+def nesting(value: Node) -> Node:
+    if value.kind > Kind.HOST:
+        raise SpecError("`nesting` takes a hyperparameter; for a tensor, write `ndim`")
+    if value.op == "const" or value.type is not Type.RAW:
+        return ZERO
+    if value.op == "tuple" and all(nesting(each) is ZERO for each in value.args):
+        return ONE
+    return make("nesting", value)
+
+
+def _goes_by_nesting(choice: Node) -> bool:
+    """Such a choice is indexed as a whole, as an arm not taken may be no tuple."""
+    nodes = postorder([choice]) if choice.kind is Kind.HOST else ()
+    return any(node.op == "nesting" for node in nodes)
 
 
 def reduction(op: str, value: Node, dim: Dim) -> Node:

@@ -307,6 +307,8 @@ class ExpressionLowering(ABC):
             return build.elementwise("lt", size, const(math.inf))
         if op == "len":
             return build.length(self.value(args[0]))
+        if op == "nesting":
+            return build.nesting(self.value(args[0]))
         if op == "old":
             return self._old(getattr(args[0], "name", ""))
         if op == "tuple":

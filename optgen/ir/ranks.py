@@ -39,6 +39,8 @@ def rank_of(node: Node, known: Mapping[Node, Node]) -> Node:
         return _TWO if rule == "two" else build.length(node.args[-1])
     if rule == "one more":
         return build.elementwise("add", _larger(rank, _TWO), ONE)
+    if rule == "one less":
+        return _larger(build.elementwise("sub", rank, ONE), _TWO)
     return _larger(rank, _TWO) if rule == "matrix" else rank
 
 

@@ -7,16 +7,22 @@ addcdiv(a, b, c, s)  a + s b / c
 addmm(a, b, c, r, s) r a + s (b @ c)
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from optgen.ir.build import elementwise, where
 from optgen.ir.nodes import ONE, Kind, Node, make, postorder
 
+SYMMETRIC = "symmetric"
+"""The attribute of a product, or of a sum with one, of which one triangle will do."""
+
 
 def _scaled(node: Node) -> tuple[Node, Node]:
-    """`node` as a hoisted scalar and what it multiplies."""
-    if node.op == "mul" and node.args[0].kind is Kind.HOST:
-        return node.args[0], node.args[1]
+    """`node` as a Python number and what it multiplies."""
+    if node.op == "mul":
+        factor, term = node.args
+        from_a_table = factor.op == "entry" and term.kind is Kind.SHAPED
+        if factor.kind is Kind.HOST or from_a_table:
+            return factor, term
     return ONE, node
 
 
@@ -73,12 +79,30 @@ def add_scaled(node: Node) -> Node | None:
     return None
 
 
+def product_in_sum(node: Node) -> tuple[Node, Node, Node] | None:
+    """`node` as `a + s * product`."""
+    return next((x for x in _sums(node, Kind.SHAPED) if x[2].op == "matmul"), None)
+
+
 def addmm(node: Node) -> Node | None:
-    for base, scale, term in _sums(node, Kind.SHAPED):
-        if term.op == "matmul":
-            keep, start = _scaled(base)
-            return make("addmm", start, *term.args, keep, scale)
+    """Its attribute says what is symmetric: the "sum", the "product" alone, or None."""
+    if found := product_in_sum(node):
+        base, scale, product = found
+        keep, start = _scaled(base)
+        symmetric = "sum" if node.attr else product.attr and "product"
+        return make("addmm", start, *product.args, keep, scale, attr=symmetric)
     return None
+
+
+def addmm_unless_known(node: Node, known: Container[Node]) -> Node | None:
+    """None where it would compute again a product that is at hand."""
+    found = product_in_sum(node)
+    parts = (x for x in node.args if x.op in ("mul", "matmul"))
+    return (
+        None
+        if not found or any(x in known for x in (found[2], *parts))
+        else addmm(node)
+    )
 
 
 REWRITES: tuple[Callable[[Node], Node | None], ...] = (

@@ -7,21 +7,21 @@ rounded once and nothing of the parameter's size is kept between passes.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
-from optgen.ir.nodes import TRUE, Kind, Node, postorder, tensor_args
+from optgen.ir.nodes import FALSE, TRUE, Kind, Node, make, postorder, tensor_args
 from optgen.ir.rewrites import in_kernels
-from optgen.operations import OPERATIONS
+from optgen.operations import MATRIX_OPERATIONS, MOVES, OPERATIONS
 
 SEE_THROUGH = ("spread", "whole", "lift")
 
 
 @dataclass(frozen=True)
 class Output:
-    """`action` is "store" (`where` is an operand), "keep" (`where` is the dtype that it
-    will be cast to, if any), or a reduction along `where`."""
+    """`action` is "store" (`where` is an operand), "keep" (the glue gets it whole), or a
+    reduction along `where`."""
 
     node: Node
     value: Node
@@ -31,11 +31,13 @@ class Output:
     """The guard under which it is needed."""
     wanted: Node
     """The condition on switches under which it may be needed."""
+    narrow: Node = FALSE
+    """The condition under which the glue reads only its cast to bfloat16."""
 
     @property
     def keeps_bfloat16(self) -> bool:
-        """A kernel writes bfloat16 itself, where the glue would only cast to it."""
-        return self.action == "keep" and self.where == "bfloat16"
+        """A kernel writes bfloat16 itself, where the glue would always cast to it."""
+        return self.narrow is TRUE
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Stage:
     """Tensors from the glue, each with the condition under which it is read."""
     scalars: tuple[Node, ...]
     switches: tuple[Node, ...]
+    copies_gradient: bool
 
     @property
     def draws(self) -> bool:
@@ -70,9 +73,24 @@ class Schedule:
     def stages(self) -> list[Stage]:
         return [entry for entry in self.order if isinstance(entry, Stage)]
 
+    @property
+    def casts_to_bfloat16(self) -> bool:
+        return any(map(_is_cast_to_bfloat16, self.need))
+
+
+def _is_cast_to_bfloat16(node: Node) -> bool:
+    return node.op == "cast" and node.args[1].attr == "bfloat16"
+
 
 def from_kernel(node: Node) -> bool:
     return node.op in ("reduce", "whole") and node.args[0].kind is Kind.PARAM
+
+
+def uses_matrices(algorithm: Algorithm, plan: Schedule) -> Node:
+    """The hoisted condition under which a step's glue has matrix operations."""
+    operations = (*MATRIX_OPERATIONS, "loop", "draw_matrix")
+    needs = (guard for node, guard in plan.need.items() if node.op in operations)
+    return condition(functools.reduce(algorithm.guards.either, needs, FALSE))
 
 
 def schedule(algorithm: Algorithm) -> Schedule:
@@ -95,6 +113,7 @@ class _Scheduler:
         tests = (node.args[0] for node in self.need if node.op == "where")
         self.written = {self.guards.of(x): x for x in tests if self._is_switch(x)}
         self.glue: set[Node] = set()
+        self._uncast: dict[Node, Node] = {}
         self._find_glue()
 
     def _inlines(self, node: Node) -> bool:
@@ -177,15 +196,30 @@ class _Scheduler:
         return Output(node, value, action, where, need, wanted)
 
     def _for_glue(self, node: Node) -> Output:
-        action, where = node.attr or ("keep", self._only_cast(node))
-        return self._output(node, node.args[0], action, where, self.need[node])
+        action, where = node.attr or ("keep", None)
+        output = self._output(node, node.args[0], action, where, self.need[node])
+        if action == "keep" and (uncast := self._read_uncast(node)) is not output.need:
+            return replace(output, narrow=condition(self.guards.negate(uncast)))
+        return output
 
-    def _only_cast(self, node: Node) -> str | None:
-        """The dtype to which the glue casts `node`, if it does nothing else with it."""
-        users = [user for user in self.glue if node in user.args]
-        if len(users) == 1 and users[0].op == "cast" and node not in self.small:
-            return str(users[0].args[1].attr)
-        return None
+    def _read_uncast(self, node: Node) -> Node:
+        """The guard under which more of `node` is read than bfloat16 holds."""
+        if node in self.small or node in self.stores.values():
+            return self.need[node]
+        if node not in self._uncast:
+            users = (user for user in self.need if node in tensor_args(user))
+            guards = (self._read_by(user, node) for user in users)
+            self._uncast[node] = functools.reduce(self.guards.either, guards, FALSE)
+        return self._uncast[node]
+
+    def _read_by(self, user: Node, node: Node) -> Node:
+        if _is_cast_to_bfloat16(user):
+            return FALSE
+        if user.op == "where" and user.args[0].kind is Kind.HOST:
+            arms = (TRUE if node is arm else FALSE for arm in user.args[1:])
+            chosen = self.guards.choose(self.guards.of(user.args[0]), *arms)
+            return self.guards.both(self._read_uncast(user), chosen)
+        return self._read_uncast(user) if user.op in MOVES else self.need[user]
 
     def _stage(self, outputs: list[Output]) -> Stage:
         needed = functools.reduce(self.guards.either, (x.need for x in outputs))
@@ -219,7 +253,13 @@ class _Scheduler:
             },
             tuple(dict.fromkeys(scalars)),
             tuple(dict.fromkeys(s for s in switches if s is not TRUE)),
+            len(outputs) == 1 and self._is_the_gradient(outputs[0]),
         )
+
+    def _is_the_gradient(self, output: Output) -> bool:
+        scaled = make("mul", make("grad_factor"), self.algorithm.grad)
+        is_kept = output.action == "keep" and not output.keeps_bfloat16
+        return is_kept and in_kernels(output.value) is scaled
 
     def _switch(self, guard: Node) -> Node:
         """The spec's own test for `guard`, if it has one, so that the two are one switch."""

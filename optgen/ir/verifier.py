@@ -16,7 +16,7 @@ _KINDS = {
     "spread": Kind.PARAM, "draw": Kind.PARAM, "lift": Kind.SHAPED, "whole": Kind.SHAPED,
     "draw_matrix": Kind.SHAPED, "total": Kind.SCALAR, "stream": Kind.SCALAR,
     "entry": Kind.SCALAR, "number": Kind.HOST, "item": Kind.HOST, "size": Kind.HOST,
-    "equals": Kind.HOST, "length": Kind.HOST,
+    "equals": Kind.HOST, "length": Kind.HOST, "nesting": Kind.HOST,
 }  # fmt: skip
 
 

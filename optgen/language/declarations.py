@@ -178,6 +178,9 @@ class Conventions:
         complex: Whether complex parameters are taken.
         methods: Functions of the spec's arguments that become methods of the class.
         unpatchable: For a patch, or a name that patches should leave alone, the reason.
+        blockwise: Two hyperparameters, or None for one, by which a parameter is blocks
+            that each step by themselves: how many leading dimensions count matrices,
+            and into how many equal blocks the rows are cut.
     """
 
     paper: str = ""
@@ -191,6 +194,7 @@ class Conventions:
     complex: bool = True
     methods: tuple[Any, ...] = ()
     unpatchable: Mapping[str, str] = field(default_factory=dict)
+    blockwise: tuple[str | None, ...] = ()
 
     def __post_init__(self) -> None:
         _require(self.step, "`step`", ("tensor", "int", None))
@@ -199,7 +203,7 @@ class Conventions:
             str: ("paper", "follows", "keywords"),
             bool: ("eager_state", "complex"),
             dict: ("group_constants", "unpatchable"),
-            tuple | list: ("methods",),
+            tuple | list: ("methods", "blockwise"),
             Peer: ("peer",),
         }
         for kind, names in kinds.items():

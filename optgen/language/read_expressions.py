@@ -268,8 +268,13 @@ class ExpressionReader(ABC):
         if any(keyword.arg is None for keyword in node.keywords):
             raise SpecError("`**` arguments are not in the spec language")
         package = (getattr(function, "__module__", None) or "").split(".")[0]
-        name = getattr(function, "__name__", title).removeprefix("linalg_")
+        name = getattr(function, "__name__", title)
         if package == "torch":
+            name = (
+                name.removeprefix("linalg_")
+                .removeprefix("fft_")
+                .removeprefix("special_")
+            )
             raise SpecError(f"`{title}` cannot be called in a spec; {instead_of(name)}")
         if package == "builtins" and name == "sum":
             function = vocabulary.sum

@@ -19,7 +19,8 @@ from optgen.language.scope import Budget, parts_of
 from optgen.language.source import Source
 from optgen.runtime.core.keywords import KEYWORDS
 
-RESERVED = ("params", "param_names", *KEYWORDS)
+# Specs that are older than `replica_group` may have a hyperparameter of that name.
+RESERVED = ("params", "param_names", *(x for x in KEYWORDS if x != "replica_group"))
 
 
 def plain_constant(value: Any) -> Any:

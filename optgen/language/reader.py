@@ -103,7 +103,9 @@ class _SpecReader:
         self._check_use(methods)
         self._check_conventions()
         if definition.patches:
-            conventions = dataclasses.replace(conventions, follows="", peer=Peer())
+            conventions = dataclasses.replace(
+                conventions, follows="", peer=Peer(), blockwise=()
+            )
         if self._waits_for_a_step(self.stored[own_states:]):
             conventions = dataclasses.replace(conventions, eager_state=False)
         if self.budget.draws and SEED not in self.hyperparameters:
@@ -388,6 +390,13 @@ class _SpecReader:
             ):
                 message = f"`keywords` may name `*`, {', '.join(TORCH_KEYWORDS)} and hyperparameters, once each; not `{word}`"
                 raise SpecError(message, self.position)
+        names = conventions.blockwise
+        if names and (
+            len(names) != 2
+            or any(x not in (None, *self.hyperparameters) for x in names)
+        ):
+            message = "`blockwise` takes two names of hyperparameters, of which one may be None"
+            raise SpecError(message, self.position)
         for key, value in conventions.group_constants.items():
             if not isinstance(key, str) or plain_constant(value) is REQUIRED:
                 raise SpecError(

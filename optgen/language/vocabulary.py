@@ -145,6 +145,11 @@ def is_tensor(hyperparameter: Any) -> Expr:
     return call("is_tensor", hyperparameter)
 
 
+def nesting(hyperparameter: Any) -> Expr:
+    """0 for one value, 1 for a tuple of numbers, 2 for a table of them; else -1."""
+    return call("nesting", hyperparameter)
+
+
 def option(name: Any) -> Expr:
     """Whether the user turned this common keyword on. For asserts."""
     return call("option", _choice(name, "the option", tuple(TORCH_KEYWORDS)))
@@ -218,6 +223,17 @@ def blocks(x: Any, size: Any) -> Expr:
 def unblocks(y: Any, shape: Any) -> Expr:
     """The matrix of this shape that `blocks` made `y` of."""
     return call("unblocks", y, literal(shape))
+
+
+def bands(x: Any, split: Any) -> Expr:
+    """A matrix as a stack of blocks of whole rows, padded with zeros to the tallest.
+    `split` is their number, if they are equal, or their heights; None is one block."""
+    return call("bands", x, literal(split))
+
+
+def unbands(y: Any, split: Any) -> Expr:
+    """The matrix that `bands` made `y` of."""
+    return call("unbands", y, literal(split))
 
 
 def unfold(x: Any, dim: Any) -> Expr:

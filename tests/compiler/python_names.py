@@ -163,6 +163,24 @@ def _fold(y, dim, sizes):
     return y.reshape(len(y), *others).movedim(0, dim).reshape(sizes)
 
 
+def _bands(x, split):
+    parts = x.split(split, -2) if isinstance(split, tuple) else x.chunk(split or 1, -2)
+    tallest = max(part.shape[-2] for part in parts)
+    stack = x.new_zeros(*x.shape[:-2], len(parts), tallest, x.shape[-1])
+    for place, part in zip(stack.unbind(-3), parts, strict=True):
+        place[..., : part.shape[-2], :] = part
+    return stack
+
+
+def _unbands(y, split):
+    heights = split if isinstance(split, tuple) else [None] * y.shape[-3]
+    return torch.cat([y[..., i, :height, :] for i, height in enumerate(heights)], -2)
+
+
+def _nesting(x):
+    return 1 + _nesting(x[0]) if isinstance(x, tuple) else 0
+
+
 def _solve(a, b, triangular=None):
     read = {None: torch.clone, "upper": torch.triu, "lower": torch.tril}[triangular]
     return torch.linalg.solve(read(a), b)
@@ -177,6 +195,9 @@ OPTGEN = {
     "given": lambda x: x is not None,
     "unfold": _unfold,
     "fold": _fold,
+    "bands": _bands,
+    "unbands": _unbands,
+    "nesting": _nesting,
     "solve": _solve,
     "triu": torch.triu,
     "ndim": lambda p: p.ndim,

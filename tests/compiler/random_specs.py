@@ -283,8 +283,33 @@ def random_spec(random, elementwise=False, whole_language=False):
         "    m, v, n, level = tanh(m + g), v / (1 + Abs(v)), n, tanh(level)",
         last,
         *ending,
+        *(random_patch(random) if whole_language and random.random() < 0.4 else ()),
         "",
     ])  # fmt: skip
+
+
+def random_patch(random):
+    """One that follows the step, and has methods."""
+
+    def equation():
+        target, other = random.sample(["p", "shadow"], 2)
+        value = random.choice(BINARY[:3] + BINARY[5:9]).format(target, other)
+        swap = f"{target}, {other} = {other}, {target}"
+        return random.choice([swap, f"{target} = tanh({value})", f"{target} = {other}"])
+
+    lines = []
+    for method, mode in (("train", True), ("eval", False)):
+        lines += [f"def {method}(p, shadow, training):", f"    if {'not ' * mode}training:",
+                  f"        {equation()}", f"    training = {mode}"]  # fmt: skip
+    return [
+        *lines,
+        '@patch(after="p", methods=(train, eval))',
+        'def shadowed(p, shadow=State("shadow", init=lambda p: p), training=Shared("train_mode", True)):',
+        "    assert training",
+        "    shadow = blend(shadow, p - old(p))",
+        f"    {random.choice(['p = blend(p, shadow)', 'shadow = blend(shadow, p)'])}",
+        "Random = Random.patched(shadowed)",
+    ]
 
 
 def random_settings(random):

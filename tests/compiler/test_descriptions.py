@@ -128,8 +128,8 @@ def test_a_patch_describes_what_it_adds_and_what_it_replaces(tmp_path):
 
 def test_the_catalogue_describes_every_hyperparameter():
     values = (getattr(specs, name) for name in dir(specs))
-    patched = SPECS["AdamW"].patched(*(x for x in values if isinstance(x, Patch)))
-    for program in map(read_spec, [*SPECS.values(), patched]):
+    patched = [SPECS["AdamW"].patched(x) for x in values if isinstance(x, Patch)]
+    for program in map(read_spec, [*SPECS.values(), *patched]):
         assert [
             h.name for h in program.hyperparameters if not h.doc
         ] == [], program.name

@@ -69,6 +69,7 @@ RUNTIME_FOLDERS = {
     "native": "core native_c native_triton",
     "optimizer": "extras low_memory sharded",
     "combined": "core extras",
+    "models": "core combined",
     "__init__": "",
 }
 """What each folder of the runtime imports of the others."""

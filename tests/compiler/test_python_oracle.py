@@ -230,7 +230,7 @@ def test_a_fault_in_the_reader_is_caught(tmp_path, monkeypatch, written, misread
         assert_reads_as_python(load(tmp_path, BEYOND_THE_CATALOGUE), {})
 
 
-def test_the_oracle_takes_only_the_declarations_from_optgen():
+def test_the_oracle_takes_only_declarations_and_random_numbers_from_optgen():
     imported = {
         ast.unparse(node)
         for path in (ROOT / "tests" / "compiler").glob("python_*.py")
@@ -238,5 +238,6 @@ def test_the_oracle_takes_only_the_declarations_from_optgen():
         if isinstance(node, ast.Import | ast.ImportFrom)
     }
     assert {x for x in imported if "optgen" in x} == {
-        "from optgen import Shared, State"
+        "from optgen import Input, Shared, State",
+        "from optgen.checking.reference_draws import drawn",
     }

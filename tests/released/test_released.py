@@ -18,6 +18,7 @@ from optgen.cli import main
 from optgen.compiler import analyse
 from optgen.targets import resolve
 from tests import test_docs
+from tests.compiler.helpers import load
 from tests.released import produce
 
 workplace = test_docs.workplace
@@ -279,3 +280,16 @@ def test_its_example_scripts_run(release, line, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("direction", ["g", "g @ (g.T @ g)"])
+def test_a_hyperparameter_may_have_the_name_of_a_later_keyword(direction, tmp_path):
+    text = f"""
+    @optimizer
+    def Trial(p, g, t, *, lr=0.5, replica_group=2):
+        p = p - lr * replica_group * ({direction})
+    """
+    p = torch.zeros(2, 2)
+    p.grad = torch.eye(2)
+    load(tmp_path, text).build()([p], replica_group=3).step()
+    assert torch.equal(p, -1.5 * torch.eye(2))

@@ -8,7 +8,9 @@ from optgen import runtime_index
 _MODULES = (
     "core.hashing",
     "tensor_ops.draws",
+    "tensor_ops.narrow_products",
     "tensor_ops.rearranging",
+    "tensor_ops.tables",
     "tensor_ops.triangular",
 )
 

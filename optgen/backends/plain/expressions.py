@@ -25,7 +25,7 @@ from optgen.ir.nodes import (
     postorder,
     tensor_args,
 )
-from optgen.ir.rewrites import addmm
+from optgen.ir.rewrites import addmm_unless_known
 from optgen.operations import COMPARISONS, DECOMPOSITIONS, OPERATIONS
 
 _ASSIGNMENT = re.compile(r"[\w.]+ = ")
@@ -87,9 +87,7 @@ class ExpressionWriter(GraphWriter):
         return self.constant(self._operand_code(node), dtype)
 
     def operation(self, node: Node) -> Code:
-        fused = addmm(node)
-        products = [arg for arg in node.args if arg.op in ("mul", "matmul")]
-        if fused and not any(product in self.known for product in products):
+        if fused := addmm_unless_known(node, self.known):
             return call("_addmm", *map(self.code, fused.args))
         if node.op == "entry":
             return call("_entry", *map(self.code, node.args))
@@ -270,8 +268,8 @@ class ExpressionWriter(GraphWriter):
             return method(self._matrix(first), "mT")
         if op == "matmul":
             a, b = map(self._matrix, node.args)
-            if self.traits.casts and self.form(node).dtype is None:
-                return call("torch.matmul", f"*_promoted({a.text}, {b.text})")
+            if self.traits.casts:
+                return call("_matmul", a, b)
             return infix("matmul", a, b)
         if op == "take":
             x, order = map(self._matrix, node.args)

@@ -125,7 +125,7 @@ class Numbers:
         divides = node.op in ("floor_divide", "remainder") and self.ranges.is_safe(node)
         if divides or node.op in _KEEP_WHOLE:
             return all(map(self._is_whole, node.args))
-        return node.op in ("size", "numel", "ndim", "length")
+        return node.op in ("size", "numel", "ndim", "length", "nesting")
 
     def _entry(self, name: str) -> str:
         return f"{self.group}[{name!r}]" if self.group else name
@@ -192,6 +192,8 @@ class Numbers:
             return Code(f"_with_one({self(args[0]).text}, {self.whole(args[1])})")
         if op == "length":
             return Code(f"len({self(args[0]).within(2)} or ())")
+        if op == "nesting":
+            return Code(f"_nesting({self(args[0]).text})")
         if op == "truth":
             return self(args[0])
         if op == "number":

@@ -76,6 +76,8 @@ class Batch:
     """The implementation's `run`, inside the adapters that the batch needs."""
     detour: tuple[str, str] | None = None
     """What last ran in place of the implementation's own code, and why."""
+    is_dealt = False
+    """Whether ranks divide its matrices among them."""
 
     def __init__(
         self,

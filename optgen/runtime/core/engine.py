@@ -29,8 +29,13 @@ _grad = attrgetter("grad")
 
 class Engine:
     def __init__(
-        self, rule: Rule, preference: Preference, process_group: Any = None
+        self,
+        rule: Rule,
+        preference: Preference,
+        process_group: Any = None,
+        dealer: Any = None,
     ) -> None:
+        self.dealer = dealer
         self.rule, self.preference, self.process_group = rule, preference, process_group
         self.plans: dict[int, Plan] = {}
         """By the position of a request's first parameter."""
@@ -78,7 +83,7 @@ class Engine:
                 continue
             device = request.params[0].device
             settings = self._settings(request.group, device, grad_scale)
-            step = GroupStep(number, *settings, skip, {}, new_shared)
+            step = GroupStep(number, *settings, skip, {}, new_shared, self.dealer)
             if rule.shared:
                 step.shared.update(
                     shared_numbers(rule, groups[0], request.group, device)
@@ -104,9 +109,9 @@ class Engine:
             by_number = {job.step.number: job.step.group for job in jobs}
             rule.check_groups_agree(list(by_number.values()))
         # A skipped step must leave no new state, so a first one reads the flag back.
-        if skip is not None and any(plan.allocates for _, plan, _ in fresh):
-            if not skip.is_meta and skip.item():
-                return
+        readable = skip is not None and not skip.is_meta
+        if readable and any(plan.allocates for _, plan, _ in fresh) and bool(skip):
+            return
         try:
             for job in jobs:
                 job.batch.implementation.prepare(job)

@@ -55,6 +55,8 @@ class GroupStep(NamedTuple):
     """The shared numbers as they were before the step."""
     new_shared: dict[tuple[str, int | None], Value]
     """Those after it, for all groups: by key, and by the group's number if it has its own."""
+    dealer: Any = None
+    """What divides a matrix method's work among ranks."""
 
 
 class Job:

@@ -41,7 +41,13 @@ KEYWORDS = {
     "process_group": Keyword(
         None, "Any", "ranks that hold other parameters, for the sums over parameters"
     ),
+    "replica_group": Keyword(
+        None,
+        "Any",
+        "ranks with the same parameters and gradients, which divide the matrices",
+    ),
 }
-"""In the order of a constructor. Only a spec with such sums takes `process_group`."""
+"""In the order of a constructor. Only a spec with such sums takes `process_group`, and only
+one with matrix operations `replica_group`."""
 CHOOSING_KEYWORDS = ("implementation", "foreach", "fused")
-"""They hold for a whole optimizer. The rest, but `process_group`, are a group's."""
+"""They hold for a whole optimizer. The rest, but the process groups, are a group's."""

@@ -99,9 +99,16 @@ class CoreOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, /, **arguments: Any) -> None:
         """`arguments` are the hyperparameters and the common keywords."""
         process_group = arguments.pop("process_group", None)
-        rule = rule_of(self)
+        rule, replica_group = rule_of(self), None
+        if "replica_group" not in rule.defaults:
+            replica_group = arguments.pop("replica_group", None)
+        if replica_group is not None and arguments.get("differentiable"):
+            raise ValueError("`replica_group` does not go with `differentiable`")
         defaults = group_defaults(rule, arguments)
-        self.__engine = Engine(rule, read_preference(rule, arguments), process_group)
+        dealer = rule.dealer and rule.dealer(rule, replica_group)
+        self.__engine = Engine(
+            rule, read_preference(rule, arguments), process_group, dealer
+        )
         super().__init__(params, defaults)
         if rule.eager_state:
             self.__allocate_states()
@@ -243,7 +250,10 @@ class CoreOptimizer(torch.optim.Optimizer):
         preference = Preference(*state.pop("_choice", ()))
         super().__setstate__(state)
         if _ENGINE not in vars(self):
-            self.__engine = Engine(rule_of(self), preference)
+            rule = rule_of(self)
+            self.__engine = Engine(
+                rule, preference, None, rule.dealer and rule.dealer(rule, None)
+            )
         for group in self.param_groups:
             for key, value in self.defaults.items():
                 if key in rule_of(self).defaults or key in rule_of(self).group_keys:

@@ -18,6 +18,7 @@ from .choosing import eager_implementation
 from .counting import step_count_kind
 from .job import GroupStep, Implementation, Job
 from .operands import GRAD, PARAM
+from .placement import Placement
 from .rule import Reach, Rule, ShapeUse, Sparse, StepCount
 from .states import ParamStates
 from .storage import Storage
@@ -66,6 +67,7 @@ class Plan:
         self.settings = plan_settings(rule, step)
         self.changes: dict[int, Entry] = {}
         """By index, what a parameter's entry gains once the step goes ahead."""
+        self._dealer = step.dealer
         self.repeated: list[int] = []
         """Parameters that are listed again, and take another step afterwards."""
         members = list(self._members(request, entries, step))
@@ -142,6 +144,9 @@ class Plan:
             states = ParamStates(rule, p, step.group, facts)
             grad = request.grads[index] = states.placement.place(grad)
             changes, new = states.missing(entries[index], grad)
+            if step.dealer and not _is_scattered(rule, states.placement):
+                position = request.positions[index]
+                changes |= step.dealer.kept(states, entries[index] | changes, position)
             if changes:
                 self.changes[index] = changes
             yield _Member(index, states, grad, entries[index] | changes, new)
@@ -162,9 +167,13 @@ class Plan:
             alike.setdefault(traits, []).append(member)
         turn = request.positions[0]
         for traits, found in alike.items():
-            for part in _within_capacity(self.rule, traits, found):
+            placement = found[0].states.placement
+            is_dealt = bool(self._dealer and self._dealer.ranks(placement))
+            together = is_dealt or placement.sharded
+            for part in _within_capacity(self.rule, traits, found, together):
                 indices = [member.index for member in part]
                 batch = Batch(traits, part[0].states, indices, request, turn)
+                batch.is_dealt = is_dealt and not _is_scattered(self.rule, placement)
                 batch.run = _with_adapters(batch, all(each.conforms for each in part))
                 turn += len(part)
                 yield batch
@@ -206,7 +215,7 @@ def _traits(member: _Member, preferred: Implementation, entangled: bool) -> Batc
     shape = states.facts.shape
     read = {ShapeUse.SIZES: shape, ShapeUse.NDIM: len(shape), None: None}
     alone = entangled or grad.is_sparse or not ordinary or rule.skips_singly
-    alone = alone or rule.draws and not states.placement.is_one_run()
+    alone = alone or _is_scattered(rule, states.placement)
     counted_here = step_kind and not group.get("capturable")
     return BatchTraits(
         implementation=implementation,
@@ -255,9 +264,13 @@ def _storages(
 
 
 def _within_capacity(
-    rule: Rule, traits: BatchTraits, members: list[_Member]
+    rule: Rule, traits: BatchTraits, members: list[_Member], together: bool
 ) -> Iterator[list[_Member]]:
-    capacity = traits.implementation.capacity(rule, traits.device)
+    """Ranks that step `together` need the same batches, even if one has had to fall back."""
+    alike = together and traits.implementation.name != "single"
+    capacity = (rule.stages if alike else traits.implementation).capacity(
+        rule, traits.device
+    )
     if traits.reason:
         capacity = min(capacity, _SLOW_CAPACITY)
     part: list[_Member] = []
@@ -270,6 +283,11 @@ def _within_capacity(
         part.append(member)
         total += size
     yield part
+
+
+def _is_scattered(rule: Rule, placement: Placement) -> bool:
+    """Kernels number the elements for their draws only within one run of a tensor."""
+    return rule.draws and not placement.is_one_run()
 
 
 def _with_adapters(batch: Batch, conforming: bool) -> Callable[[Job], object]:
@@ -288,8 +306,8 @@ def _with_stand_ins(batch: Batch, conforming: bool) -> Callable[[Job], object]:
         if rule.sparse is Sparse.ONLY and any(x and x.blockwise for x in own):
             batch.kernel_storages.append((plain[PARAM], own[GRAD], *plain[GRAD + 1 :]))
         return functools.partial(rule.sparse_adapter, run)
-    scattered = rule.draws and not batch.placement.is_one_run()
-    if (rule.reach is Reach.MATRIX or scattered) and (
+    undealt = rule.reach is Reach.MATRIX and not batch.is_dealt
+    if (undealt or _is_scattered(rule, batch.placement)) and (
         gather := batch.placement.matrix_adapter()
     ):
         run, batch.kernel_storages = functools.partial(gather, run), [plain]

@@ -65,6 +65,10 @@ class Rule:
     formats: Formats = field(default_factory=Formats)
     placement: Callable[[Tensor], Placement] = unsharded
     sparse_adapter: Callable[..., Any] | None = None
+    dealer: Callable[["Rule", Any], Any] | None = None
+    """Makes what divides the matrices among ranks, given the `replica_group`."""
+    blockwise: tuple[str | None, ...] = ()
+    """The hyperparameters that cut a parameter into blocks which step by themselves."""
     totals: tuple[Any, ...] = ()
     """The reductions over parameters, in the order in which a step reaches them."""
 
@@ -104,6 +108,7 @@ class Rule:
     spare_rank: int = 0
     """The dimensions that its operations may add."""
     decomposes: bool = False
+    multiplies_matrices: bool = False
 
     def __post_init__(self) -> None:
         self.elementwise = self.reach is Reach.ELEMENT

@@ -25,6 +25,7 @@ def write_checkpoint(
         for key, p in zip(group["params"], current["params"], strict=True):
             batch = engine.routes.get(next(positions))
             if isinstance(entry := states.get(key), dict):
+                entry = engine.dealer.whole(p, entry) if engine.dealer else entry
                 if batch:
                     storage = rule.formats.for_parameter(p, current)
                     entry = _in_use(rule, entry, storage, batch.traits.storages[PARAM])

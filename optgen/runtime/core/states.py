@@ -12,7 +12,16 @@ from .rule import Rule
 from .scalars import widest_dtype
 from .storage import Storage, compute_dtype
 from .strides import overlaps_itself, real_view
-from .terms import Entry, Facts, Group, StateInfo, StateShape, Unsteppable, facts_of
+from .terms import (
+    HELD_BY,
+    Entry,
+    Facts,
+    Group,
+    StateInfo,
+    StateShape,
+    Unsteppable,
+    facts_of,
+)
 from .torch_private import is_fake
 
 _REDUCED_AXIS = {StateShape.ROW: -1, StateShape.COLUMN: -2}
@@ -68,7 +77,7 @@ class ParamStates:
         for info in self.existing:
             if info.key in new:
                 changes |= self._stored(info, self._initial_values(info, grad))
-            else:
+            elif not self.is_elsewhere(info.key, entry):
                 changes |= self._mended(info, entry)
         for info in self.rule.formats.companions:
             if info.key != self.storage.extra_key(""):
@@ -79,6 +88,17 @@ class ParamStates:
             elif self._mended(info, entry) or entry[info.key].dtype != dtype:
                 changes |= self.copied(info, entry)
         return changes, new
+
+    def is_elsewhere(self, key: str, entry: Entry) -> bool:
+        """Whether another rank holds this state. Here it is a stack of no such tensors."""
+        return (
+            HELD_BY in entry
+            and getattr(entry.get(key), "shape", ())[:1] == (0,)
+            and any(
+                info.key == key and info.shape is StateShape.OWN
+                for info in self.rule.small
+            )
+        )
 
     def checked(self, info: StateInfo, entry: Entry) -> tuple[Tensor, Storage]:
         """A state from the user or from a checkpoint, and the storage that it is in. No

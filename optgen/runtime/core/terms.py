@@ -87,5 +87,9 @@ class StateInfo:
         return not (precise or avoided or compensated and strays)
 
 
+HELD_BY = "held_by"
+"""In an entry whose factors are divided among ranks: their owner, and the ranks' number."""
+
+
 class Unsteppable(ValueError, RuntimeError):
     """A parameter, gradient or state that does not fit. torch raises either kind."""

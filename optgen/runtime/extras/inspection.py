@@ -91,6 +91,8 @@ class InspectedOptimizer(CoreOptimizer):
         collectives = Collectives()
         for q, (number, position) in involved.items():
             entry, group = self.state.get(q, {}), requests[number].group
+            if dealer := engine_of(self).dealer:
+                entry = dealer.whole(q, entry)
             group = group | shared_numbers(rule, groups[0], group, q.device)
             steps = _traced(rule, q, position, entry, group, notes if q is p else [])
             collectives.start(number, steps)

@@ -25,7 +25,7 @@ def working_copies(
         is_scalar = info.shape is StateShape.SCALAR
         if info.shape is StateShape.SHARED:
             values.append(moved(group[info.key], p.device))
-        elif info not in states.existing:
+        elif info not in states.existing or states.is_elsewhere(info.key, entry):
             values.append(0.0 if is_scalar else None)
         else:
             _, storage = states.checked(info, entry)

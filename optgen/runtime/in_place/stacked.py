@@ -32,6 +32,8 @@ class StackedInPlace(InPlace):
             return self.run_stages(job, ON_DEVICE)
         if job.placement.sharded and not job.rule.elementwise:
             return self.run_stages(job, "a reduction spans shards")
+        if job.batch.is_dealt and job.rule.stages.is_dealt(job):
+            return self.run_stages(job, "ranks divide the matrices")
         many_shapes = self.takes_lists and not job.rule.shaped
         if job.rule.draws and many_shapes and not on_cpu(job.batch.device):
             return self.run_stages(job, "many tensors draw random numbers at once")

@@ -58,6 +58,8 @@ class Stage:
     switches: tuple[int, ...] = ()
     draws: bool = False
     """Whether it makes random numbers. Its function then takes the elements' indices."""
+    copies_gradient: bool = False
+    """Whether all that it does is to hand the glue the gradient, times its factor."""
 
     @functools.cached_property
     def stores(self) -> bool:

@@ -1,4 +1,4 @@
-"""Matrix operations, on one matrix or a stack of them. A vector counts as one row."""
+"""Transposes, casts and decompositions, on one matrix or a stack of them. A vector counts as one row."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,57 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.scalars import Value, like
-
-
-def _common(*tensors: Tensor) -> list[Tensor]:
-    dtype = tensors[0].dtype
-    for tensor in tensors:
-        dtype = torch.promote_types(dtype, tensor.dtype)
-    return [torch.atleast_2d(tensor).to(dtype) for tensor in tensors]
-
-
-def _one_by_one(a: Tensor, b: Tensor) -> bool:
-    """On the CPU, a batched product copies transposed operands, which only pays for small ones."""
-    large = a.shape[-2] * a.shape[-1] * b.shape[-1] >= 256**3
-    return large and a.is_cpu and a.ndim > 2 and a.shape[:-2] == b.shape[:-2]
-
-
-def _matrices(stack: Tensor) -> tuple[Tensor, ...]:
-    return stack.flatten(0, -3).unbind()
-
-
-def _restacked(matrices: list[Tensor], operand: Tensor) -> Tensor:
-    stack = torch.stack(matrices) if len(matrices) > 1 else matrices[0]
-    return stack.view(*operand.shape[:-2], *matrices[0].shape)
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    a, b = _common(a, b)
-    if _one_by_one(a, b):
-        return _restacked(
-            [x @ y for x, y in zip(_matrices(a), _matrices(b), strict=True)], a
-        )
-    return a @ b
-
-
-def addmm(base: Tensor, a: Tensor, b: Tensor, keep: Value, scale: Value) -> Tensor:
-    """`keep * base + scale * (a @ b)`, rounded once where torch can."""
-    base, a, b = _common(base, a, b)
-    plain = not isinstance(keep, Tensor) and not isinstance(scale, Tensor)
-    # With a factor of 0, torch would drop a NaN in place of passing it on.
-    if plain and keep and scale and base.shape == (*a.shape[:-1], b.shape[-1]):
-        if a.ndim == b.ndim == 2:
-            return torch.addmm(base, a, b, beta=keep, alpha=scale)
-        if _one_by_one(a, b):
-            triples = zip(*map(_matrices, (base, a, b)), strict=True)
-            return _restacked(
-                [torch.addmm(*each, beta=keep, alpha=scale) for each in triples], a
-            )
-        if a.shape[:-2] == b.shape[:-2]:
-            x, y, z = (tensor.flatten(0, -3) for tensor in (base, a, b))
-            return torch.baddbmm(x, y, z, beta=keep, alpha=scale).view(base.shape)
-    return like(keep, base.dtype) * base + like(scale, base.dtype) * (a @ b)
+from ..core.scalars import Value
 
 
 def transpose(x: Tensor) -> Tensor:

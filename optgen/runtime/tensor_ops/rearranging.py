@@ -2,6 +2,7 @@
 one tensor or a stack of them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,6 +79,29 @@ def unblocks(y: Tensor, sizes: Any) -> Tensor:
     grid = _with_rank(y, 3).unflatten(-3, (down, across)).transpose(-3, -2)
     matrix = grid.reshape(*lead, down * height, across * width)[..., :rows, :columns]
     return matrix.reshape([*lead[: max(len(lead) - len(others), 0)], *_sizes(sizes)])
+
+
+def bands(x: Tensor, split: Any) -> Tensor:
+    x, split = torch.atleast_2d(x), 1 if split is None else split
+    rows = x.shape[-2]
+    if not isinstance(split, Sequence):
+        if split < 1 or split % 1 or rows % split:
+            raise ValueError(f"{rows} rows do not make {split} equal blocks")
+        return x.unflatten(-2, (int(split), rows // int(split)))
+    heights = _sizes(split)
+    if min(heights, default=0) < 1 or sum(heights) != rows:
+        raise ValueError(f"{rows} rows do not make blocks of {heights} rows")
+    parts = x.split(heights, -2)
+    lacking = [(0, 0, 0, max(heights) - height) for height in heights]
+    return torch.stack(list(map(torch.nn.functional.pad, parts, lacking)), -3)
+
+
+def unbands(y: Tensor, split: Any) -> Tensor:
+    y = _with_rank(y, 3)
+    if not isinstance(split, Sequence):
+        return y.flatten(-3, -2)
+    pairs = zip(y.unbind(-3), _sizes(split), strict=True)
+    return torch.cat([band.narrow(-2, 0, height) for band, height in pairs], -2)
 
 
 def unfold(x: Tensor, dim: float, rank: float) -> Tensor:

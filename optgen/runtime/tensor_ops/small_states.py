@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.fingerprint import cells_of
 from ..core.job import Job
 from ..core.scalars import Value, where, widest_dtype
+from ..core.strides import has_memory
 from ..core.terms import StateInfo, StateShape
 from ..core.torch_private import count_versions
 from ..core.uploads import moved
@@ -17,12 +18,18 @@ from .stacks import Alone, Stack
 
 
 def load_small(job: Job, stack: Alone, members: slice) -> list[Value]:
-    return [_loaded_state(job, info, stack, members) for info in job.rule.small]
+    return [load_state(job, info, stack, members) for info in job.rule.small]
 
 
 def store_small(
     job: Job, stack: Alone, members: slice, old: Sequence[Value], new: Sequence[Value]
 ) -> None:
+    # A lone parameter's states are read in place, and one may now be another's new value.
+    homes = {_memory_of(x) for x, value in zip(old, new, strict=True) if value is not x}
+    new = [
+        x.clone() if x is not before and _memory_of(x) in homes - {None} else x
+        for before, x in zip(old, new, strict=True)
+    ]
     for info, before, value in zip(job.rule.small, old, new, strict=True):
         if value is before:
             continue
@@ -31,6 +38,11 @@ def store_small(
         elif info.key in job.batch.small_shapes:
             value = value if job.skip is None else where(job.skip, before, value)
             _store_state(job, info.key, stack, members, value)
+
+
+def _memory_of(value: Value) -> int | None:
+    is_matrix = isinstance(value, Tensor) and value.ndim and has_memory(value)
+    return value.untyped_storage().data_ptr() if is_matrix else None
 
 
 def _offer_shared(
@@ -59,7 +71,7 @@ def _state_cells(job: Job, key: str, members: slice) -> Sequence[Any]:
     return job.batch.cells.get(key, [])[members]
 
 
-def _loaded_state(job: Job, info: StateInfo, stack: Alone, members: slice) -> Value:
+def load_state(job: Job, info: StateInfo, stack: Alone, members: slice) -> Value:
     if info.shape is StateShape.SHARED:
         return job.step.shared[info.key]
     is_scalar = info.shape is StateShape.SCALAR
@@ -73,6 +85,15 @@ def _loaded_state(job: Job, info: StateInfo, stack: Alone, members: slice) -> Va
     if not info.keepdim:
         tensors = [x.view(job.batch.small_shapes[info.key]) for x in tensors]
     dtype = widest_dtype(stack.device) if is_scalar else stack.dtype
+    if not tensors:
+        none = torch.empty(0, dtype=dtype, device=stack.device)
+        return stack.shaped(none, job.batch.small_shapes[info.key])
+    if (
+        info.shape is StateShape.OWN
+        and len(tensors) == 1
+        and not torch.is_grad_enabled()
+    ):
+        return stack.shaped(tensors[0].to(dtype).contiguous(), tensors[0].shape)
     return stack.of(tensors if stack.lead else tensors[0], dtype).to(stack.device)
 
 

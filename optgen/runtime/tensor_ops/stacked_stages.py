@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..core.job import Job
-from ..core.operands import PARAM
+from ..core.operands import GRAD, PARAM
 from ..core.rule import Rule
 from ..core.scalars import Value, widest_dtype
 from ..core.terms import Steps
 from ..core.uploads import upload
 from ..sharded.exchange import Exchange
 from ..sharded.placement import Sharding
-from ..stages.launch import Action, Kernels, Launch, Output, Window
+from ..stages.launch import Action, Kernels, Launch, Output, Stage, Window
 from ..stages.running import Stages
 from .small_states import load_small, store_small
 from .stacks import STACK_CAPACITY, Stack, reduced_axes, stack_for
@@ -39,18 +39,12 @@ class StackedStages(Stages):
             scalars: Sequence[Value],
             inputs: Sequence[Tensor | None] = (),
             dims: Mapping[int, int] | None = None,
+            narrow: object = None,
         ) -> Steps:
-            stage = self.each[index]
-            outputs = list(stage.outputs)
-            for place, dim in dims.items() if dims else ():
-                outputs[place] = outputs[place]._replace(dim=dim)
-            windows = [None if x is None else _input_window(x, job) for x in inputs]
-            if stage.stores:
-                kernels(Launch(job, stage, scalars, windows))
-                return ()
-            results = [_result_window(output, job) for output in outputs]
-            kernels(Launch(job, stage, scalars, windows, results))
-            return (yield from _finished(outputs, results, job, stack))
+            if isinstance(job.placement, Sharding):
+                inputs = [x if x is None else job.placement.part(x) for x in inputs]
+            made = run_stage(kernels, job, self.each[index], scalars, inputs, dims)
+            return finished(made, job, stack)
 
         old = load_small(job, stack, everyone)
         new = yield from self.glue(job.scalars, launch, stack, *old)
@@ -58,7 +52,42 @@ class StackedStages(Stages):
             store_small(job, stack, everyone, old, new)
 
 
-def _local_shape(job: Job) -> tuple[int, ...]:
+def run_stage(
+    kernels: Kernels,
+    job: Job,
+    stage: Stage,
+    scalars: Sequence[Value],
+    inputs: Sequence[Tensor | None],
+    dims: Mapping[int, int] | None,
+) -> list[tuple[Output, Window | None]]:
+    """The outputs for the glue, from `inputs` for this rank's elements."""
+    windows = [None if x is None else _input_window(x, job) for x in inputs]
+    if stage.stores:
+        kernels(Launch(job, stage, scalars, windows))
+        return []
+    outputs = list(stage.outputs)
+    for place, dim in dims.items() if dims else ():
+        outputs[place] = outputs[place]._replace(dim=dim)
+    if stage.copies_gradient and _gradient_will_do(job):
+        return [(outputs[0], Window(job.operand(GRAD).data[0].view(1, -1), 1, 1))]
+    results = [_result_window(output, job) for output in outputs]
+    kernels(Launch(job, stage, scalars, windows, results))
+    return list(zip(outputs, results, strict=True))
+
+
+def _gradient_will_do(job: Job) -> bool:
+    """Whether the glue may read the gradient where it lies. No stage writes it."""
+    grads, factor = job.operand(GRAD).data, job.step.grad_factor
+    return (
+        len(grads) == 1
+        and grads[0].dtype is job.batch.dtype
+        and type(factor) is float
+        and factor == 1.0
+        and not job.batch.traits.reason
+    )
+
+
+def local_shape(job: Job) -> tuple[int, ...]:
     return tuple(job.operand(PARAM).data[0].shape)
 
 
@@ -85,9 +114,7 @@ def _window_of(rows: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Windo
 
 
 def _input_window(value: Tensor, job: Job) -> Window:
-    count, shape = len(job.sizes), _local_shape(job)
-    if isinstance(job.placement, Sharding):
-        value = job.placement.part(value)
+    count, shape = len(job.sizes), local_shape(job)
     padding = (1,) * (value.ndim - 1 - len(shape))
     full = value.expand(count, *padding, *shape)
     axes = [
@@ -105,7 +132,7 @@ def _input_window(value: Tensor, job: Job) -> Window:
 def _result_window(output: Output, job: Job) -> Window | None:
     if not output.is_wanted(job.scalars.switches):
         return None
-    device, count, shape = job.batch.device, len(job.sizes), _local_shape(job)
+    device, count, shape = job.batch.device, len(job.sizes), local_shape(job)
     if _reduces_all(output):
         rows = torch.empty(count, 1, dtype=widest_dtype(device), device=device)
         return Window(rows.fill_(_neutral(output)), 0, 1)
@@ -118,13 +145,13 @@ def _result_window(output: Output, job: Job) -> Window | None:
     return _window_of(rows, shape, axes)
 
 
-def _finished(
-    outputs: Sequence[Output], results: Sequence[Window | None], job: Job, stack: Stack
+def finished(
+    made: Sequence[tuple[Output, Window | None]], job: Job, stack: Stack
 ) -> Steps:
     """A stage's results as values for the whole parameters; 0.0 where none was made."""
     values: list[Value] = []
     sums, maxima = list[Tensor](), list[Tensor]()
-    for output, window in zip(outputs, results, strict=True):
+    for output, window in made:
         values.append(_own_share(output, window.rows, job, stack) if window else 0.0)
         if window:
             (maxima if output.action is Action.AMAX else sums).append(values[-1])
@@ -135,7 +162,7 @@ def _finished(
 
 def _own_share(output: Output, rows: Tensor, job: Job, stack: Stack) -> Tensor:
     """What this rank's elements add to the value for each whole parameter."""
-    batch, shape = job.batch, _local_shape(job)
+    batch, shape = job.batch, local_shape(job)
     if _reduces_all(output):
         if output.action is Action.MEAN:
             sizes = batch.whole_sizes if job.placement.sharded else job.sizes

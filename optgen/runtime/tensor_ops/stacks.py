@@ -82,6 +82,9 @@ class Alone:
         """The result of an operation that changes the number of dimensions."""
         return x
 
+    def shaped(self, stacked: Tensor, sizes: Sequence[int]) -> Tensor:
+        return stacked.view(self._padded(sizes))
+
     def of(self, tensors: Any, dtype: torch.dtype | None = None) -> Tensor:
         """A copy, so that it outlives a change in place."""
         copy: Tensor = tensors.to(dtype or self.dtype, copy=True)
@@ -120,7 +123,10 @@ class Alone:
         ).clone()
 
     def reshape(self, x: Tensor, sizes: Sequence[Value]) -> Tensor:
-        return x.reshape(self._padded([int(size) for size in sizes]))
+        whole = [int(size) for size in sizes]
+        if self.lead == (0,) and -1 in whole:  # torch cannot tell it from no elements.
+            whole[whole.index(-1)] = math.prod(x.shape[1:]) // -math.prod(whole)
+        return x.reshape(self._padded(whole))
 
     def eye(self, size: Value) -> Tensor:
         identity = torch.eye(int(size), dtype=self.dtype, device=self.device)
@@ -162,9 +168,6 @@ class Stack(Alone):
 
     def restacked(self, x: Tensor) -> Tensor:
         return x.reshape(self._padded(x.shape[1:][-self.rank :]))
-
-    def shaped(self, stacked: Tensor, sizes: Sequence[int]) -> Tensor:
-        return stacked.view(self._padded(sizes))
 
     def unstack(self, value: Value, sizes: Sequence[int]) -> Sequence[Tensor]:
         """One tensor of these sizes for each parameter."""
@@ -217,7 +220,7 @@ class Stack(Alone):
         if isinstance(x, Tensor):
             if dim is not None:
                 return super().reduce(x, op, dim)
-            if x.is_cpu and math.prod(x.shape[1:]) > _NORM_PIECE:
+            if x.is_cpu and len(x) and math.prod(x.shape[1:]) > _NORM_PIECE:
                 return self.scalar(torch.stack([_reduce_all(part, op) for part in x]))
             return self.scalar(_reduce(_widened(x), op, list(range(-self.rank, 0))))
         if dim is not None:
