@@ -6,6 +6,8 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+_HELPERS = {"newton_schulz": "orthogonalization"}
+
 
 @functools.cache
 def _homes() -> dict[str, str]:
@@ -28,9 +30,9 @@ def _homes() -> dict[str, str]:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return list(_homes())
-    if name not in _homes():
+    if not (home := _HELPERS.get(name) or _homes().get(name)):
         raise AttributeError(f"the catalogue has no {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_homes()[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,8 @@
 from sympy import Max, sqrt
 
-from optgen import State, cast, ndim, norm, optimizer, shape
+from optgen import State, cast, ndim, norm, optimizer, reshape, shape
+from optgen.specs.muon_blocks import layout
+from optgen.specs.orthogonalization import quintic
 
 
 def orthogonalized(x, tall, coefficients, steps, eps):
@@ -12,8 +14,7 @@ def orthogonalized(x, tall, coefficients, steps, eps):
     size = norm(cast(x, "float32"), dim=(-1, -2))
     x = x / cast(Max(size, eps), "bfloat16")
     for _ in range(steps):
-        gram = x @ x.T
-        x = a * x + (b * gram + c * (gram @ gram)) @ x
+        x = quintic(x, a, b, c)
     return x.T if tall else x
 
 
@@ -31,15 +32,17 @@ def lr_ratio(adjust_lr_fn, rows, columns):
 @optimizer(
     paper="Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024",
     follows="torch.optim.Muon",
-    keywords="",
+    keywords="* batch_dims",
     step=None,
     complex=False,
+    blockwise=("batch_dims", None),
 )
 def Muon(
     p, g, t,
     b=State("momentum_buffer", argument="muon_momentum_bufs"),
     *, lr=1e-3, weight_decay=0.1, momentum=0.95, nesterov=True,
     ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7, ns_steps=5, adjust_lr_fn=None,
+    batch_dims=None,
 ):
     """Momentum, orthogonalised, for matrices.
 
@@ -51,18 +54,24 @@ def Muon(
         ns_steps: the number of Newton-Schulz rounds
         adjust_lr_fn: how lr follows the shape: None or "original", "match_rms_adamw",
             or "spectral_unclamped"
+        batch_dims: None takes only matrices. With a number, that many leading dimensions
+            count matrices, and those after the rows are flattened, as for a kernel
     """
     assert lr >= 0, f"Learning rate should be >= 0 but is: {lr}"
     assert momentum >= 0, f"momentum should be >= 0 but is: {momentum}"
     assert weight_decay >= 0, f"weight decay should be >= 0 but is: {weight_decay}"
     assert ns_steps < 100, "Number of steps must be less than 100 for computational efficiency"
-    assert ndim(p) == 2, (
+    assert batch_dims in (None, 0, 1, 2)
+    stacked = 0 if batch_dims is None else batch_dims
+    assert ndim(p) == 2 or batch_dims is not None, (
         f"Muon only supports 2D parameters whereas we found a parameter with size: {shape(p)}"
     )
+    assert ndim(p) >= stacked + 2, f"batch_dims={batch_dims} leaves no matrix in size {shape(p)}"
 
-    rows, columns = shape(p)
+    count, rows, columns = layout(p, stacked)
     b = b + (1 - momentum) * (g - b)
     direction = g + momentum * (b - g) if nesterov else b
     ratio = lr_ratio(adjust_lr_fn, rows, columns)
-    update = orthogonalized(direction, rows > columns, ns_coefficients, ns_steps, eps)
-    p = (1 - lr * weight_decay) * p - lr * ratio * update
+    X = reshape(direction, (count, rows, columns))
+    X = orthogonalized(X, rows > columns, ns_coefficients, ns_steps, eps)
+    p = (1 - lr * weight_decay) * p - lr * ratio * reshape(X, shape(p))

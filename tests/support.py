@@ -22,7 +22,8 @@ WIDE = bool(os.environ.get("OPTGEN_WIDE"))
 """Set by `make test-all`: sweep everything, where `make test` takes a sample."""
 SPECS = {spec.name: spec for file in catalogue() for spec in file.specs}
 THINNED = """AdamP SGDP NAdamW SGDW AdafactorBigVision Signum RAdamScheduleFree SophiaH
-Adahessian MoMo SGLD APOLLO Kron""".split()
+Adahessian MoMo SGLD APOLLO Kron MuonAdamW NorMuon AdaMuon Scion KLSOAP
+BlockedShampoo""".split()
 """Outside tests/catalogue, `make test` takes only a share of these classes' cases."""
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="there is no CUDA GPU"

@@ -136,10 +136,26 @@ LEFT_OUT = {
     "update_period", "num_samples", "hessian_distribution", "update_each", "n_samples",
     "no_deprecation_warning", "mu_dtype", "precond_dtype", "flatten", "flatten_start_dim",
     "flatten_end_dim", "deterministic",
+    "norm_kwargs",
+    "cautious_weight_decay", "warmup_steps", "split", "multi_tensor", "mars", "mars_gamma",
+    "palm", "precond_scheduler", "beta2_scale", "use_precond_schedule", "gradient_clipping",
+    "update_clipping", "storage_dtype", "precond_grad_accum", "compile_step", "promote",
+    "ecc", "param_ecc", "orig_shapes",
+    "shape_interpretation",
 }  # fmt: skip
 """Arguments that some peer has and we do not."""
 
 MATRIX_METHODS = ("Shampoo", "SOAP", "GaLore")
-OWN_TESTS = ("MoMo", "APOLLO", "Kron")
+OWN_TESTS = (
+    "MoMo",
+    "APOLLO",
+    "Kron",
+    "MuonAdamW",
+    "NorMuon",
+    "AdaMuon",
+    "Scion",
+    "KLSOAP",
+    "BlockedShampoo",
+)
 """Their peers keep states in another form, so each has a comparison of its own."""
 MODERN = (*SWITCHES, "CautiousAdamW", *MATRIX_METHODS, *OWN_TESTS, "SGLD")

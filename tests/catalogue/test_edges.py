@@ -32,6 +32,17 @@ BUSIEST = {name: switches[-1] for name, switches in SWITCHES.items()} | {
     "APOLLO": {"rank": 2, "update_proj_gap": 2},
     "Kron": {"preconditioner_update_probability": 0.5, "memory_save_mode": "one_diag"},
     "SGLD": {"weight_decay": 0.1},
+    "MuonAdamW": {"nesterov": True, "adamw_lr": 1e-3, "weight_decay": 0.1},
+    "NorMuon": {"update_scale": "match_rms", "weight_decay": 0.1},
+    "AdaMuon": {"weight_decouple": False, "weight_decay": 0.1},
+    "Scion": {"constraint": True},
+    "KLSOAP": {"precondition_1d": True},
+    "BlockedShampoo": {
+        "block_size": 4,
+        "graft_type": 3,
+        "start_preconditioning_step": 2,
+        "preconditioning_compute_steps": 2,
+    },
 }
 
 

@@ -53,6 +53,7 @@ REFUSED = [
     ("AdafactorBigVision", {"corrected_weight_decay": True}),
     ("MoMo", {}),
     ("Kron", {}),
+    ("BlockedShampoo", {}),
 ]
 
 

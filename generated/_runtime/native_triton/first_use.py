@@ -162,7 +162,10 @@ class _Samples:
 def _in_torch(launch: Launch) -> None:
     if launch.stage.draws:  # Its function takes the words of a stream only as tensors.
         device = launch.job.batch.device
-        scalars = [torch.as_tensor(x, dtype=torch.float64, device=device) for x in launch.scalars]
+        scalars = [
+            torch.as_tensor(x, dtype=torch.float64, device=device)
+            for x in launch.scalars
+        ]
         launch = launch._replace(scalars=scalars)
     TorchKernels(launch, packed=False).run()
 
