@@ -44,17 +44,26 @@ def in_groups(cls: Callable[..., Any], **keys: Any) -> Stepper:
     return lambda params: cls([{"params": params, **keys}]).step
 
 
-def float32_muon(params: list[Tensor]) -> Callable[[], object]:
-    """torch's Muon with a float32 copy where it makes a bfloat16 one."""
-    widened = mock.patch.object(Tensor, "bfloat16", Tensor.clone)
-    return widened(torch.optim.Muon(params).step)
+def with_float32_products(peer: Stepper) -> Stepper:
+    """The peer with a float32 copy where it makes a bfloat16 one."""
+    to = Tensor.to
+
+    def to_float32(x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        is_narrowing = torch.bfloat16 in (*arguments, keywords.get("dtype"))
+        return x.clone() if is_narrowing else to(x, *arguments, **keywords)
+
+    widened = mock.patch.multiple(Tensor, bfloat16=Tensor.clone, to=to_float32)
+    return lambda params: widened(peer(params))
+
+
+def in_either_dtype(peers: list[Stepper]) -> list[Stepper]:
+    # Without these instructions one step in bfloat16 takes minutes.
+    has_instructions = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return [*map(with_float32_products, peers), *peers * has_instructions]
 
 
 def muon() -> None:
-    peers = [float32_muon]
-    # Without these instructions one step of torch's takes minutes.
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        peers.append(stepper(torch.optim.Muon))
+    peers = in_either_dtype([stepper(torch.optim.Muon)])
     race("Muon", stepper(optim.Muon), "torch's faster", peers, 0.9)
 
 
@@ -67,7 +76,8 @@ def gram() -> None:
 
 def normuon() -> None:
     peers = [in_groups(x, use_muon=True) for x in loops(pytorch_optimizer.NorMuon)]
-    race("NorMuon", stepper(optim.get("NorMuon")), "pytorch_optimizer", peers, 0.9)
+    ours = stepper(optim.NorMuon)
+    race("NorMuon", ours, "pytorch_optimizer", in_either_dtype(peers), 0.9)
 
 
 def soap() -> None:

@@ -65,7 +65,6 @@ def AdaMuon(
     assert weight_decay >= 0 and adamw_wd >= 0
     assert eps >= 0
 
-    base_lr = base_lr  # It keeps its first value.
     share = adamw_share(adamw_lr, base_lr)
     muon = takes_muon(p, use_muon, batch_dims)
     rate, decay = lr if muon else lr * share, weight_decay if muon else adamw_wd

@@ -39,9 +39,9 @@ def right_stack(p, block_size):
     return count, width, width
 
 
-def inverse_root(factor, order, ridge):
+def inverse_root(statistic, order, ridge):
     """The power -1/order, after adding `ridge` times the largest eigenvalue."""
-    values, vectors = eigh(factor)
+    values, vectors = eigh(statistic)
     values = Max(values, LEAST_EIGENVALUE) + ridge * amax(values, dim=-1)
     return (vectors * values ** (-1 / order)) @ vectors.T
 

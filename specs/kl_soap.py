@@ -38,7 +38,8 @@ def refined(factor, basis, size, eps, resolution):
     # The shift holds still the columns whose eigenvalues are lost in rounding.
     shift = Max(eps, Min(64 * size * resolution, 0.125)) * Max(amax(Abs(values), dim=-1), TINY)
     order = argsort(-values)
-    orthogonal, _ = qr(take(product + shift * basis, order))
+    shifted = take(product + shift * basis, order)
+    orthogonal, _ = qr(shifted)
     return put(basis, order, orthogonal)
 
 
@@ -91,6 +92,7 @@ def KLSOAP(
     right = 1 < width <= max_precond_dim
     G = reshape(g, (height, -1))
     if t == 1:
+        update, rate = m, 0
         if left and init_factor == 0:
             L = G @ G.T
             Q_L = eigenbasis(L)
@@ -108,7 +110,7 @@ def KLSOAP(
             N = reshape(update, (height, -1))
             N = Q_L @ N if left else N
             update = reshape(N @ Q_R.T if right else N, shape(p))
-        p = (1 - lr * weight_decay) * p - lr * update
+        rate = lr
 
         if left and right:
             for_left = whitened_square(G @ Q_R, R, Q_R, width, eps)
@@ -133,3 +135,4 @@ def KLSOAP(
                 Q_R = refined(R, Q_R, width, eps, resolution)
                 M = M @ Q_R
             m = reshape(M, shape(p))
+    p = (1 - rate * weight_decay) * p - rate * update

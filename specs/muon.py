@@ -33,6 +33,7 @@ def lr_ratio(adjust_lr_fn, rows, columns):
     paper="Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024",
     follows="torch.optim.Muon",
     keywords="* batch_dims",
+    optional=("batch_dims",),
     step=None,
     complex=False,
     blockwise=("batch_dims", None),
@@ -73,5 +74,5 @@ def Muon(
     direction = g + momentum * (b - g) if nesterov else b
     ratio = lr_ratio(adjust_lr_fn, rows, columns)
     X = reshape(direction, (count, rows, columns))
-    X = orthogonalized(X, rows > columns, ns_coefficients, ns_steps, eps)
-    p = (1 - lr * weight_decay) * p - lr * ratio * reshape(X, shape(p))
+    update = reshape(orthogonalized(X, rows > columns, ns_coefficients, ns_steps, eps), shape(p))
+    p = (1 - lr * weight_decay) * p - lr * ratio * update

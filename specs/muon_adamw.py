@@ -61,7 +61,6 @@ def MuonAdamW(
     assert fallback_lr_scale >= 0
     assert adamw_lr is None or lr > 0, "adamw_lr follows lr, which must then start above 0"
 
-    base_lr = base_lr  # It keeps its first value.
     share = adamw_share(adamw_lr, base_lr)
     if takes_muon(p, use_muon, batch_dims):
         b = b + (1 - momentum) * (g - b)
@@ -69,12 +68,12 @@ def MuonAdamW(
         X, heights, tall = as_blocks(direction, p, batch_dims, split)
         X = newton_schulz(X, tall, ns_coefficients, ns_steps, eps, ns_dtype, ns_gram, safety_factor)
         _, rows, columns = layout(p, batch_dims)
-        factor = 1
+        gain = 1
         if adjust_lr_fn is not None and nesting(split) == 1:
             X = shape_factor(adjust_lr_fn, heights, columns) * X
         elif adjust_lr_fn is not None:  # One number for all blocks leaves X in its dtype.
-            factor = shape_factor(adjust_lr_fn, mean_height(rows, split), columns)
-        update, rate = factor * joined(X, p, split), lr
+            gain = shape_factor(adjust_lr_fn, mean_height(rows, split), columns)
+        update, rate = gain * joined(X, p, split), lr
     else:
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g**2

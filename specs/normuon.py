@@ -71,7 +71,6 @@ def NorMuon(
     assert eps >= 0 and adamw_eps >= 0
     assert update_scale in ("preserve_norm", "match_rms")
 
-    base_lr = base_lr  # It keeps its first value.
     share = adamw_share(adamw_lr, base_lr)
     muon = takes_muon(p, use_muon, batch_dims)
     rate, decay = lr if muon else lr * share, weight_decay if muon else adamw_wd

@@ -76,14 +76,16 @@ def check_functions(
             yield when, name, function(name, HOST_ARGUMENTS, "None", writer.lines)
 
 
-def _not_shown(requirement: Requirement, known: dict[Node, Code]) -> list[str]:
+def _not_shown(requirement: Requirement, writer: HostWriter) -> list[str]:
     """What the test reads and the message does not show, for the message's end."""
     shown = shown_values(requirement)
     nodes = postorder([requirement.test], lambda n: () if n in shown else n.args)
     got = []
     for node in (n for n in nodes if n.op == "hyper" and n not in shown):
         name = node.attr[0]
-        value = known[node].text if node in known else f"group[{name!r}]"
+        value = (
+            writer.known[node].text if node in writer.known else writer.from_group(name)
+        )
         got.append(f"{name}={{{value}!r}}")
     if any(n.op in SHAPE_FACTS for n in nodes) and all(n.op != "shape" for n in shown):
         got.append("shape={tuple(at.shape)!r}")
@@ -107,7 +109,7 @@ class _CheckWriter(HostWriter):
             )
             for part in message
         ]
-        if got := _not_shown(requirement, self.known):
+        if got := _not_shown(requirement, self):
             pieces.append(f" (got {', '.join(got)})")
         text = f'f"{"".join(pieces)}"'
         if not got and not shown_values(requirement):
@@ -160,7 +162,7 @@ class _ArgumentWriter(_CheckWriter):
                     self._numbers.add(part)
             target = python_tuple(self.known[part].text for part in parts)[1:-1]
             target = self.name(node) if node in parts else target
-            self.lines.append(f"{target} = group[{name!r}]")
+            self.lines.append(f"{target} = {self.from_group(name)}")
 
     def failure(self, test: Node) -> Code:
         return self._fails(test)

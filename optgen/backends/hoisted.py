@@ -19,7 +19,7 @@ from optgen.backends.conditions import Conditions
 from optgen.backends.names import Names, describe, value_names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
-from optgen.ir.nodes import ONE, TRUE, Node, Type, postorder
+from optgen.ir.nodes import FALSE, ONE, TRUE, Node, Type, postorder
 from optgen.ir.stages import is_literal, schedule
 from optgen.operations import COMPARISONS, LOGIC, OPERATIONS
 
@@ -82,13 +82,18 @@ class HostWriter:
         stored = [(flow.value(variable), TRUE) for variable in algorithm.results]
         needs = [*notes, *plan.need.items(), *guards.needs(notes).items()]
         needs += guards.needs(stored, lambda node: node.args).items()
-        initial = [(slot.init, TRUE) for slot in algorithm.slots]
-        needs += guards.needs(initial).items()
+        for slot in algorithm.slots:
+            needs += guards.needs([(slot.init, TRUE)]).items()
         found = [(s.exists, f"{s.stored.name}_exists") for s in algorithm.slots]
         found.append((algorithm.rows_suffice, "other_rows_stay"))
         found += [(guard, f"needs_{self.hints.get(n, n.op)}") for n, guard in needs]
+        found += [(guards.of(x.test), "is_allowed") for x in algorithm.requirements]
         for index, stage in enumerate(plan.stages):
             found.append((guards.of(stage.needed), f"runs_stage_{index}"))
+            for output in stage.outputs:
+                found.append(
+                    (guards.of(output.narrow), f"stage_{index}_gives_bfloat16")
+                )
             for node, test in stage.inputs.items():
                 name = self.hints.get(node, node.op)
                 found.append((guards.of(test), f"stage_{index}_reads_{name}"))
@@ -141,7 +146,9 @@ class HostWriter:
         if node.op == "const":
             return constant(node)
         if node.op in ("hyper", "mode"):
-            return Code(f"group[{node.attr[0] if node.op == 'hyper' else node.attr!r}]")
+            return Code(
+                self.from_group(node.attr[0] if node.op == "hyper" else node.attr)
+            )
         if node.op == "input":
             return Code(f"number(group.get('<{node.attr}>'))")
         if node.op == "option":
@@ -161,6 +168,10 @@ class HostWriter:
             return Code(f"bool({code.text})")
         return Code(code.text, COMPARISON) if node.op in COMPARISONS else code
 
+    def from_group(self, key: str) -> str:
+        optional = key in self.algorithm.program.conventions.optional
+        return f"group.get({key!r})" if optional else f"group[{key!r}]"
+
     def _test(self, node: Node, holds: bool) -> Code:
         sign = "in" if holds else "not in"
         if node.op == "first":
@@ -178,6 +189,8 @@ class HostWriter:
             if len(args) != 2 or self.conditions.may_be_tensor(node.args[1]):
                 return None
             first, *rest = args[::-1]
+        if node.op == "where" and node.args[1:] == (FALSE, TRUE):
+            return negate(first)
         if node.op == "where":
             text = f"{rest[0].within(1)} if {first.within(1)} else {rest[1].text}"
             return Code(text, 0)

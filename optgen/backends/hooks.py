@@ -167,6 +167,8 @@ def start_function(algorithm: Algorithm, slot: Slot, name: str) -> str:
 def state_record(algorithm: Algorithm, slot: Slot, start: str | None) -> str:
     declared = slot.stored.declared
     shape, fields = "shared", dict[str, object](per_group=slot.per_group)
+    if not slot.stored.is_mode and algorithm.results[slot.variable] is slot.variable:
+        fields["constant"] = True
     if isinstance(declared, State):
         shape = "own" if slot.sizes else declared.shape
         fields = {

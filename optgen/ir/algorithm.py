@@ -11,6 +11,7 @@ from optgen.ir.dataflow import Flow
 from optgen.ir.guards import Guards, atoms, condition
 from optgen.ir.lower import Lowering
 from optgen.ir.lower_expressions import Requirement, is_given
+from optgen.ir.narrow_values import with_wide_steps
 from optgen.ir.nodes import (
     FALSE,
     ONE,
@@ -272,7 +273,7 @@ class Algorithm:
             return True
         if atom.op == "truth":
             return is_flag(atom.args[0])
-        return (
+        return _picks_a_case(atom) or (
             atom.type is Type.BOOL
             and atom.kind is Kind.HOST
             and leaves(atom) == {"ndim"}
@@ -354,6 +355,15 @@ def _inputs(program: Program) -> dict[str, Node]:
     return inputs | {each.name: _input(each) for each in program.inputs}
 
 
+def _picks_a_case(atom: Node) -> bool:
+    """As `kind == 2` does, for a hyperparameter whose default is a whole number too."""
+    if atom.op not in ("eq", "ne") or atom.args[0].op != "number":
+        return False
+    (hyper,), case = atom.args[0].args, atom.args[1]
+    is_whole = hyper.op == "hyper" and hyper.attr[1] == "int"
+    return is_whole and case.op == "const" and case.attr != 0 and case.attr % 1 == 0
+
+
 def _lower(program: Program) -> Algorithm:
     inputs, guards = _inputs(program), Guards()
     param, grad = inputs[program.param], inputs[program.grad]
@@ -368,7 +378,7 @@ def _lower(program: Program) -> Algorithm:
     lowering.run_whole(program.body)
     slots = tuple(_slot(state, lowering) for state in program.stored)
     outputs = frozenset([param, *(slot.variable for slot in slots)])
-    body = with_symmetry(simplify(tuple(lowering.body), outputs))
+    body = with_symmetry(with_wide_steps(simplify(tuple(lowering.body), outputs)))
     algorithm = Algorithm(
         program,
         guards,

@@ -26,6 +26,8 @@ _FOLDED = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)
 }
 _FOLDED["div"] = operator.truediv
+_FOLDED["minimum"] = lambda a, b: a if a < b or math.isnan(a) else b
+_FOLDED["maximum"] = lambda a, b: a if a > b or math.isnan(a) else b
 
 
 def number(node: Node) -> Node:

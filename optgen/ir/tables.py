@@ -17,12 +17,15 @@ class LoopIndices:
     def __init__(self) -> None:
         self._ends: dict[Node, Ends] = {}
         self._runs = TRUE
+        self._counters: set[Node] = set()
 
     def start(self, index: Node, count: Node) -> None:
         self._ends[index] = ZERO, elementwise("sub", elementwise("floor", count), ONE)
         self._runs = elementwise("ge", count, ONE)
+        self._counters.add(index)
 
     def assign(self, variable: Node, value: Node) -> None:
+        self._counters.discard(variable)
         if self._ends and (ends := self._ends_of(value)):
             self._ends[variable] = ends
         else:
@@ -68,6 +71,18 @@ class LoopIndices:
             return TRUE
         tests = [elementwise("lt", end, size) for end in ends]
         tests += [elementwise("ge", end, elementwise("neg", size)) for end in ends]
+        if self._is_clamped(index, elementwise("sub", size, ONE)):
+            tests = [elementwise("ge", size, ONE)]
         inside = functools.reduce(functools.partial(elementwise, "logical_and"), tests)
         idle = build.negated(TRUE if hoisted else self._runs)
         return elementwise("logical_or", idle, inside)
+
+    def _is_clamped(self, index: Node, last: Node) -> bool:
+        """As `Min(i + 2, len(table) - 1)` is."""
+        orders = (index.args, index.args[::-1]) if index.op == "minimum" else ()
+        return any(a is last and self._is_never_negative(b) for a, b in orders)
+
+    def _is_never_negative(self, node: Node) -> bool:
+        if node.op == "add":
+            return all(map(self._is_never_negative, node.args))
+        return node in self._counters or node.op == "const" and node.attr >= 0

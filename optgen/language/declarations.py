@@ -181,6 +181,8 @@ class Conventions:
         blockwise: Two hyperparameters, or None for one, by which a parameter is blocks
             that each step by themselves: how many leading dimensions count matrices,
             and into how many equal blocks the rows are cut.
+        optional: Hyperparameters, None by default, that are a group's keys only where
+            they are set. Checkpoints then have the keys that they had without them.
     """
 
     paper: str = ""
@@ -195,6 +197,7 @@ class Conventions:
     methods: tuple[Any, ...] = ()
     unpatchable: Mapping[str, str] = field(default_factory=dict)
     blockwise: tuple[str | None, ...] = ()
+    optional: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _require(self.step, "`step`", ("tensor", "int", None))
@@ -203,7 +206,7 @@ class Conventions:
             str: ("paper", "follows", "keywords"),
             bool: ("eager_state", "complex"),
             dict: ("group_constants", "unpatchable"),
-            tuple | list: ("methods", "blockwise"),
+            tuple | list: ("methods", "blockwise", "optional"),
             Peer: ("peer",),
         }
         for kind, names in kinds.items():

@@ -397,6 +397,11 @@ class _SpecReader:
         ):
             message = "`blockwise` takes two names of hyperparameters, of which one may be None"
             raise SpecError(message, self.position)
+        unset = [x.name for x in self.hyperparameters.values() if x.default is None]
+        for key in conventions.optional:
+            if key not in unset:
+                message = f"`optional` names hyperparameters that are None by default, not {key!r}"
+                raise SpecError(message, self.position)
         for key, value in conventions.group_constants.items():
             if not isinstance(key, str) or plain_constant(value) is REQUIRED:
                 raise SpecError(

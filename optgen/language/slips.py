@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sympy import Expr
 
 from optgen.errors import Position, SpecWarning
-from optgen.language.declarations import State
+from optgen.language.declarations import Shared, State
 from optgen.language.expressions import split
 from optgen.language.liveness import live_before, stored_names
 from optgen.language.printing import display_name
@@ -108,10 +108,13 @@ def _limits(program: Program) -> set[str]:
 
 
 def _unassigned_states(program: Program) -> Iterator[SpecWarning]:
-    """Finds states that are never assigned, but for copies of the parameter or gradient."""
+    """Finds states that are never assigned, but for those that keep a first value: of
+    the parameter, the gradient or, in a shared number, a hyperparameter."""
     changed = {name for body in _bodies(program) for name in assigned(body)}
     for state in program.stored:
         is_copy = names_in(state.init) & {program.param, program.grad}
+        if isinstance(state.declared, Shared):
+            is_copy = names_in(state.init)
         if (
             state.name not in changed
             and not is_copy

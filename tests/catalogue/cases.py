@@ -136,7 +136,7 @@ LEFT_OUT = {
     "update_period", "num_samples", "hessian_distribution", "update_each", "n_samples",
     "no_deprecation_warning", "mu_dtype", "precond_dtype", "flatten", "flatten_start_dim",
     "flatten_end_dim", "deterministic",
-    "norm_kwargs",
+    "norm_kwargs", "algo", "conv_mode", "normalize_spatial", "scale_eps", "verbose",
     "cautious_weight_decay", "warmup_steps", "split", "multi_tensor", "mars", "mars_gamma",
     "palm", "precond_scheduler", "beta2_scale", "use_precond_schedule", "gradient_clipping",
     "update_clipping", "storage_dtype", "precond_grad_accum", "compile_step", "promote",

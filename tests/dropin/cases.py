@@ -62,7 +62,9 @@ def busy_settings(name):
     """Settings with about half of the spec's switches turned."""
     *others, settings = configurations(algorithm(name), optimizer_class(name), 1)
     if name not in TORCH_NAMES:
-        return settings
+        shapes, cls = shapes_for(name, SMALL), optimizer_class(name)
+        candidates = (settings, *reversed(others))
+        return next(x for x in candidates if accepted_shapes(cls, x, shapes) == shapes)
     # The installed torch must take them too, and may predate one of the values.
     for each in (settings, *reversed(others)):
         if "maximize" not in rule_of(name).group_keys:

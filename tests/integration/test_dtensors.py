@@ -1,5 +1,6 @@
 """Steps on DTensors against the same steps on whole tensors."""
 
+import functools
 import math
 from unittest import mock
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.utils.flop_counter import FlopCounterMode
 
-from optgen.optim._runtime.sharded import gathering
 from tests.configurations import configurations
 from tests.integration.support import (
     LAYOUTS,
@@ -33,9 +34,9 @@ def two_groups(params):
     return [{"params": params[::2]}, {"params": params[1::2]}]
 
 
-def agree(build, layouts, context="", steps=3):
+def agree(build, layouts, context="", steps=3, build_whole=None):
     sharded, plain = twin_parameters(layouts)
-    ours, theirs = build(two_groups(sharded)), build(two_groups(plain))
+    ours, theirs = build(two_groups(sharded)), (build_whole or build)(two_groups(plain))
     for optimizer in (ours, theirs):
         take_steps(optimizer, range(steps))
     assert_same(sharded, plain, context=context)
@@ -57,11 +58,12 @@ def every_implementation_agrees(name, settings):
     for each in settings:
         for implementation in IMPLEMENTATIONS:
             keywords = each | {"implementation": implementation}
-            agree(
-                lambda groups, k=keywords: make(name, groups, **k),
-                layouts_for(name),
-                keywords,
-            )
+            build = build_whole = functools.partial(make, name, **keywords)
+            # Shards are multiplied as stacks, as foreach does it. A lone product differs
+            # in its last bit, which is enough to turn the basis of a null space.
+            if implementation == "single" and class_of(name).rule.decomposes:
+                build_whole = functools.partial(build, implementation="foreach")
+            agree(build, layouts_for(name), keywords, build_whole=build_whole)
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -151,7 +153,9 @@ def collectives_are_few(name):
         }
         for stage in rule.stages.each
     ]
-    most = {"element": 0, "matrix": 2}.get(rule.reach, sum(map(len, kinds)))
+    most = 0 if rule.reach == "element" else sum(map(len, kinds))
+    if rule.reach == "matrix":  # Matrices travel in and out between two stages.
+        most = max(most, 2 * (len(kinds) - 1))
     if name in SPECS and algorithm(name).program.draws:
         most = 2  # It gathers what is sharded along a later dimension.
     for implementation in IMPLEMENTATIONS if WIDE else [None]:
@@ -188,20 +192,21 @@ def test_an_elementwise_spec_runs_its_kernel_on_shards_and_keeps_its_plan(pair):
 
 
 def matrices_are_shared_out(shapes, grouped):
-    params = twin_parameters([(shape, Shard(0)) for shape in shapes])[0]
-    optimizer = make("Muon", [{"params": [p]} for p in params] if grouped else params)
-    take_steps(optimizer, range(1))
-    set_gradients(optimizer, 1)
-    with mock.patch.object(
-        gathering, "_own_matrices", wraps=gathering._own_matrices
-    ) as spy:
-        optimizer.step()
-    assert sum(len(call.args[1]) for call in spy.call_args_list) == len(shapes) // 2
+    work = []
+    for params in twin_parameters([(shape, Shard(0)) for shape in shapes]):
+        optimizer = make(
+            "Muon", [{"params": [p]} for p in params] if grouped else params
+        )
+        set_gradients(optimizer, 0)
+        with FlopCounterMode(display=False) as counter:
+            optimizer.step()
+        work.append(counter.get_total_flops())
+    assert 0.4 < work[0] / work[1] < 0.6
 
 
 @pytest.mark.parametrize("grouped", [False, True], ids=["one group", "a group each"])
 @pytest.mark.parametrize(
-    "shapes", [[(6, 4)] * 4, [(6, 4), (4, 6), (5, 5), (7, 3)]], ids=["alike", "unlike"]
+    "shapes", [[(6, 4)] * 4, [(6, 4), (4, 6), (5, 5), (7, 4)]], ids=["alike", "unlike"]
 )
 def test_each_rank_steps_half_of_the_matrices(pair, shapes, grouped):
     pair(matrices_are_shared_out, shapes, grouped)

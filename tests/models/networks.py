@@ -52,7 +52,8 @@ def convolutional():
 
 def image_loss(model):
     images = torch.randn(8, 3, 5, 5, generator=torch.Generator().manual_seed(0))
-    return nn.functional.cross_entropy(model(images), torch.arange(8) % 4)
+    logits = model(images.to(next(model.parameters()).dtype))
+    return nn.functional.cross_entropy(logits, torch.arange(8) % 4)
 
 
 def names_where(optimizer, **keys):

@@ -39,7 +39,7 @@ def read_checkpoint(
         found = {key: (p, rest.pop(key)) for key, p in pairs if key in rest}
         by_peer = rule.peer.made(old, [entry for _, entry in found.values()])
         own = rule.peer.group(old)
-        familiar = all(name in own for name in rule.defaults)
+        familiar = rule.defaults.keys() <= {*own, *rule.optional}
         place = f"group {index}"
         try:
             entries = {

@@ -39,7 +39,7 @@ def check_number(name: str, value: Any, default: Any, nullable: bool) -> None:
 
 def check_numbers(rule: Rule, group: Group) -> None:
     for name, default in rule.defaults.items():
-        value = group[name]
+        value = group.get(name) if name in rule.optional else group[name]
         if name in rule.tables and isinstance(plain(value), tuple | list):
             default = (rule.rows.get(name),) * len(value)
         check_number(name, value, default, name in rule.nullable)
@@ -77,7 +77,11 @@ def group_defaults(rule: Rule, arguments: Group) -> Group:
     if rule.check_arguments:
         with _UnknownPasses():
             rule.check_arguments(arguments, Facts())
-    defaults = {key: arguments[key] for key in (*rule.defaults, *rule.group_keys)}
+    defaults = {
+        key: arguments[key]
+        for key in (*rule.defaults, *rule.group_keys)
+        if key not in rule.optional or arguments[key] is not None
+    }
     defaults |= rule.group_constants
     for key, keyword in KEYWORDS.items():
         value = arguments.get(key, keyword.default)
@@ -107,7 +111,7 @@ def with_numbers(rule: Rule, group: Group, device: torch.device | None = None) -
     its other tensors on `device`. A group of Python constants is returned itself."""
     result = group
     for name in rule.defaults:
-        value = group[name]
+        value = group.get(name)
         kind = type(value)
         if kind in _CONSTANT_TYPES or value is None and name in rule.nullable:
             continue

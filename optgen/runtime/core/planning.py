@@ -5,6 +5,7 @@ step is known to be possible.
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
@@ -28,9 +29,10 @@ from .strides import (
     real_view,
     sharing_memory,
 )
-from .terms import Entry, facts_of
+from .terms import Entry, StateShape, facts_of
 from .torch_private import fake_mode, is_zero_tensor
 
+_LARGE_FACTORS = 1 << 15
 _SLOW_CAPACITY = 1 << 19
 """Elements in a batch that goes a slower way, as its tensors may be copied."""
 
@@ -273,6 +275,8 @@ def _within_capacity(
     )
     if traits.reason:
         capacity = min(capacity, _SLOW_CAPACITY)
+    if traits.device.type == "cpu" and _has_large_factors(members[0].states):
+        capacity = 0
     part: list[_Member] = []
     total = 0
     for member in members:
@@ -283,6 +287,13 @@ def _within_capacity(
         part.append(member)
         total += size
     yield part
+
+
+def _has_large_factors(states: ParamStates) -> bool:
+    """A lone parameter's are read where they lie. Copies into a stack and back would
+    cost more than the calls that it saves."""
+    own = (info for info in states.existing if info.shape is StateShape.OWN)
+    return sum(math.prod(states.working_shape(x)) for x in own) >= _LARGE_FACTORS
 
 
 def _is_scattered(rule: Rule, placement: Placement) -> bool:

@@ -88,6 +88,8 @@ class Rule:
     hyperparameters that the value is made of, and the value."""
 
     nullable: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    """The hyperparameters that a group lacks while they are None."""
     tables: tuple[str, ...] = ()
     """The hyperparameters that may have any length."""
     rows: Mapping[str, Any] = field(default_factory=dict)

@@ -62,6 +62,8 @@ class StateInfo:
     exact: bool = False
     per_group: bool = False
     """For a shared number, whether each group has its own."""
+    constant: bool = False
+    """For a shared number, whether steps only read it."""
     optional: bool = False
     """Whether hyperparameters decide if it exists."""
     avoids: tuple[str, ...] = ()

@@ -29,7 +29,7 @@ def check_member(member: Any) -> None:
         raise ValueError(
             f"{rule.name} cannot step inside backward: it takes inputs in `step`, or may skip"
         )
-    if rule.totals or any(info in rule.small for info in rule.shared):
+    if rule.totals or any(x in rule.small and not x.constant for x in rule.shared):
         raise ValueError(
             f"{rule.name} cannot step inside backward: it has a sum over parameters or "
             "a shared number, so one parameter's step needs every other's gradient"

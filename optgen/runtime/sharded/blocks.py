@@ -38,7 +38,7 @@ def own_blocks(
         or not sharding.is_one_run()
     ):
         return None
-    batch_dims, split = (group[key] if key else None for key in rule.blockwise)
+    batch_dims, split = (group.get(key) if key else None for key in rule.blockwise)
     rows, *others = facts.shape
     if not rows:
         return None

@@ -9,7 +9,8 @@ from ..core.scalars import Value, like
 from .narrow_products import is_slow_to_multiply
 
 _LARGE = 256**3
-"""From this many multiplications, a product is worth a call of its own on the CPU."""
+"""From this many multiplications, a product's layout matters more than a few calls."""
+_WORTH_BANDS = 4 * _LARGE
 _BAND = 128
 _MOST_BANDS = 4
 """A triangle is computed in bands of rows. Thinner ones are slower than they save."""
@@ -19,8 +20,10 @@ def matmul(a: Tensor, b: Tensor, symmetric: bool = False) -> Tensor:
     """`symmetric` promises that the result is."""
     a, b = _in_one_dtype(a, b)
     if is_slow_to_multiply(a):
-        return matmul(a.float(), b.float(), symmetric).to(a.dtype)
-    return _one_by_one(None, a, b, 0.0, 1.0, symmetric) if _is_large(a, b) else a @ b
+        return _rounded(matmul(_in_float32(a), _in_float32(b), symmetric), a.dtype)
+    if _is_large(a, b):
+        return _large(None, a, b, 0.0, 1.0, "sum" if symmetric else "")
+    return a @ b
 
 
 def addmm(
@@ -30,15 +33,14 @@ def addmm(
     that the "sum" is, or the "product" alone."""
     base, a, b = _in_one_dtype(base, a, b)
     if is_slow_to_multiply(a):
-        wide = addmm(base.float(), a.float(), b.float(), keep, scale, symmetric)
-        return wide.to(a.dtype)
+        wide_base, wide_a, wide_b = map(_in_float32, (base, a, b))
+        wide = addmm(wide_base, wide_a, wide_b, keep, scale, symmetric)
+        return _rounded(wide, a.dtype)
     plain = not isinstance(keep, Tensor) and not isinstance(scale, Tensor)
     # With a factor of 0, torch would drop a NaN in place of passing it on.
     if plain and keep and scale and base.shape == (*a.shape[:-1], b.shape[-1]):
-        if _is_large(a, b) and symmetric == "product" and a.dtype.itemsize > 2:
-            return _one_by_one(None, a, b, 0.0, scale, True).add_(base, alpha=keep)
         if _is_large(a, b):
-            return _one_by_one(base, a, b, keep, scale, symmetric == "sum")
+            return _large(base, a, b, keep, scale, symmetric)
         if a.ndim == b.ndim == 2:
             return torch.addmm(base, a, b, beta=keep, alpha=scale)
         if a.shape[:-2] == b.shape[:-2]:
@@ -53,51 +55,83 @@ def _in_one_dtype(*tensors: Tensor) -> list[Tensor]:
     return [(x if x.ndim > 1 else torch.atleast_2d(x)).to(dtype) for x in tensors]
 
 
+def _rounded(product: Tensor, dtype: torch.dtype) -> Tensor:
+    narrow = product.to(dtype)
+    if _is_ordinary(product):
+        _remember(narrow, product.copy_(narrow))
+    return narrow
+
+
+def _in_float32(x: Tensor) -> Tensor:
+    if not _is_ordinary(x):
+        return x.float()
+    if (wide := vars(x.untyped_storage()).get("in_float32")) is not None:
+        return wide.as_strided(x.shape, x.stride(), x.storage_offset())
+    _remember(x, wide := x.float())
+    return wide
+
+
+def _remember(narrow: Tensor, wide: Tensor) -> None:
+    """Most 16-bit matrices go into several products, so their memory keeps the values in
+    float32 too. Generated code overwrites no matrix, so the two stay equal."""
+    memory = narrow.untyped_storage()
+    if narrow.stride() == wide.stride() and narrow.nbytes == memory.nbytes():
+        vars(memory)["in_float32"] = wide
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Autograd and tensor subclasses get torch's own operations, one for one."""
+    return type(x) is Tensor and not torch.is_grad_enabled()
+
+
 def _is_large(a: Tensor, b: Tensor) -> bool:
-    """On the CPU, a batched product copies transposed operands, which pays only for
-    small ones. Autograd and tensor subclasses need a product that makes its own result.
-    """
     return (
         a.shape[-2] * a.shape[-1] * b.shape[-1] >= _LARGE
         and a.is_cpu
         and a.shape[:-2] == b.shape[:-2]
-        and type(a) is type(b) is Tensor
-        and not torch.is_grad_enabled()
+        and _is_ordinary(a)
+        and _is_ordinary(b)
     )
 
 
-def _one_by_one(
+def _large(
     base: Tensor | None,
     a: Tensor,
     b: Tensor,
     keep: float,
     scale: float,
-    symmetric: bool,
+    symmetric: str,
 ) -> Tensor:
     if base is not None and base.stride(-1) > base.stride(-2) == 1:
         # The result lies as `base` does, so that to transpose it back costs nothing.
-        return _one_by_one(base.mT, b.mT, a.mT, keep, scale, symmetric).mT
-    rows, columns = a.shape[-2], b.shape[-1]
-    result = a.new_empty(*a.shape[:-2], rows, columns)
-    bands = min(max(rows // _BAND, 1), _MOST_BANDS) if symmetric else 1
+        return _large(base.mT, b.mT, a.mT, keep, scale, symmetric).mT
+    rows = a.shape[-2]
+    result = a.new_empty(*a.shape[:-1], b.shape[-1])
+    out, x, y, start = map(_batch, (result, a, b, result if base is None else base))
+    multiply = torch.addmm if out.ndim == 2 else torch.baddbmm
+    bands = min(rows // _BAND, _MOST_BANDS)
+    rounds_twice = symmetric == "product" and a.dtype.itemsize == 2
+    if not symmetric or rounds_twice or bands < 2 or a.numel() * rows < _WORTH_BANDS:
+        multiply(start, x, y, beta=keep, alpha=scale, out=out)
+        return result
     height = -(-rows // (16 * bands)) * 16
-    stacks = (result, a, b, result if base is None else base)
-    for out, x, y, start in zip(*map(_matrices, stacks), strict=True):
-        for top in range(0, rows, height):
-            band = slice(top, top + height)
-            upper = band, slice(top, None)
-            torch.addmm(
-                start[upper],
-                x[band],
-                y[:, top:],
-                beta=keep,
-                alpha=scale,
-                out=out[upper],
-            )
-            if band.stop < rows:
-                out[band.stop :, band] = out[band, band.stop :].T
+    for top in range(0, rows, height):
+        band, rest, below = slice(top, top + height), slice(top, None), top + height
+        upper, lower = (..., band, rest), (..., slice(below, None), band)
+        beta = keep if symmetric == "sum" else 0.0
+        part = multiply(
+            start[upper], x[..., band, :], y[..., rest], beta=beta, alpha=scale
+        )
+        for place, values in ((upper, part), (lower, part[..., height:].mT)):
+            if not values.numel():
+                continue
+            if symmetric == "sum":
+                out[place] = values
+            else:
+                torch.add(values, start[place], alpha=keep, out=out[place])
     return result
 
 
-def _matrices(stack: Tensor) -> tuple[Tensor, ...]:
-    return stack.flatten(0, -3).unbind() if stack.ndim > 2 else (stack,)
+def _batch(stack: Tensor) -> Tensor:
+    """A stack of one is a matrix, which torch multiplies and transposes faster."""
+    return stack.flatten(0, -3).squeeze(0) if stack.ndim > 2 else stack
