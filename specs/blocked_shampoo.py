@@ -147,8 +147,8 @@ def BlockedShampoo(
     else:
         shampoo = graft
 
-    if not decoupled_learning_rate:
-        graft, shampoo = lr * graft, lr * shampoo
+    early_lr = 1 if decoupled_learning_rate else lr
+    graft, shampoo = early_lr * graft, early_lr * shampoo
     if decoupled_weight_decay:
         p = (1 - lr * weight_decay) * p
     else:

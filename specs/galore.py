@@ -77,8 +77,8 @@ def GaLore(
         projected = (G if tall else G.T) @ P
         M = beta1 * M + (1 - beta1) * projected
         V = beta2 * V + (1 - beta2) * projected**2
-        N = scale * correction * M / (sqrt(V) + eps)
-        update = reshape(N @ P.T if tall else P @ N.T, shape(p))
+        N = M / (sqrt(V) + eps)
+        update = scale * correction * reshape(N @ P.T if tall else P @ N.T, shape(p))
     else:
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g**2

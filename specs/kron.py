@@ -4,6 +4,7 @@ from optgen import (
     State,
     amax,
     argsort,
+    diag,
     dims,
     eye,
     fold,
@@ -51,10 +52,10 @@ def first_factor(
 
 
 def spectral_bound(S):
-    """From below, for a symmetric matrix: power iteration from its longest column."""
-    top = amax(Abs(S)) + TINY
+    """From below, for a Gram matrix: power iteration from its longest column."""
+    top = amax(diag(S)) + TINY
     S = S / top
-    x = S @ take(S, leading(argsort(-norm(S, dim=-2)), 1))
+    x = S @ take(S, leading(argsort(-norm(S, dim=-1).T), 1))
     return top * norm(S @ x) / (norm(x) + TINY)
 
 
@@ -62,7 +63,7 @@ def refitted(Q, A, B, full, step_size):
     """One step of Q down the criterion |A|^2 + |B|^2, within its group."""
     if full:
         AA, BB = A @ A.T, B @ B.T
-        return Q - step_size * (triu(AA - BB) / (spectral_bound(AA + BB) + TINY)) @ Q
+        return Q - step_size * (triu(AA - BB) / (spectral_bound(AA + BB) + TINY)) @ triu(Q)
     aa, bb = sum(A**2, dim=-1), sum(B**2, dim=-1)
     return Q - step_size * (aa - bb) / (amax(aa + bb) + TINY) * Q
 
@@ -121,7 +122,7 @@ def Kron(
             Q[dim] = Q[dim] * (level / amax(Abs(Q[dim])))
             X, Y = unfold(A, dim), unfold(B, dim)
             if is_triangular(p, dim, max_size_triangular, min_ndim_triangular, memory_save_mode):
-                X, Y = Q[dim] @ X, solve(Q[dim].T, Y, triangular="lower")
+                X, Y = triu(Q[dim]) @ X, solve(Q[dim].T, Y, triangular="lower")
             else:
                 X, Y = Q[dim] * X, Y / Q[dim]
             A, B = fold(X, dim, shape(p)), fold(Y, dim, shape(p))
@@ -131,7 +132,9 @@ def Kron(
     for dim in dims(p):
         full = is_triangular(p, dim, max_size_triangular, min_ndim_triangular, memory_save_mode)
         X = unfold(update, dim)
-        update = fold(Q[dim].T @ (Q[dim] @ X) if full else Q[dim] * (Q[dim] * X), dim, shape(p))
+        # `triu` changes nothing, but tells the compiler of the zeros.
+        X = triu(Q[dim]).T @ (triu(Q[dim]) @ X) if full else Q[dim] * (Q[dim] * X)
+        update = fold(X, dim, shape(p))
     update = update * Min(1, 1.1 / (rms(update) + 1e-8))
     if weight_decay != 0:
         decay = 2 * mean(rand(())) * weight_decay if stochastic_weight_decay else weight_decay

@@ -20,6 +20,7 @@ from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import TRUE, Kind, Node, Type, postorder, tensor_args
 from optgen.ir.rewrites import SYMMETRIC, addmm_unless_known
+from optgen.ir.triangles import triangle_of
 from optgen.operations import MATRIX_OPERATIONS, OPERATIONS
 
 _TITLES = {
@@ -44,6 +45,15 @@ def uses_stack(lines: Iterable[str]) -> bool:
 def _is_costly(node: Node) -> bool:
     """Whether `node` works on tensors. Only such work is skipped where it is not needed."""
     return any(n.kind >= Kind.SHAPED for n in (node, *node.args))
+
+
+def _structure(product: Node) -> str:
+    """The keyword that tells the runtime which part of a product it may leave out."""
+    if product.attr:
+        return f", symmetric={product.attr == SYMMETRIC or product.attr!r}"
+    operands = product.args[1:3] if product.op == "addmm" else product.args
+    triangles = tuple(map(triangle_of, operands))
+    return f", triangles={triangles!r}" if triangles[0] else ""
 
 
 class GraphWriter:
@@ -190,8 +200,8 @@ class GraphWriter:
             return Code(f"draw_matrix({listed}, {node.attr}, stack.dtype)")
         if node.op in _TITLES:
             return Code(f"{_TITLES[node.op]}({listed})")
-        if node.op in ("matmul", "addmm") and node.attr:
-            listed += f", symmetric={node.attr == SYMMETRIC or node.attr!r}"
+        if node.op in ("matmul", "addmm"):
+            listed += _structure(node)
         call = f"{node.op}({listed})"
         return Code(f"stack.restacked({call})" if changes_rank(node) else call)
 

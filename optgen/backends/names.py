@@ -94,6 +94,7 @@ def is_made_up(name: str) -> bool:
 def value_names(algorithm: Algorithm) -> dict[Node, str]:
     """For each value, the spec's name, or what it is made of, or what it goes into."""
     pairs = [(slot.init, f"initial_{slot.stored.name}") for slot in algorithm.slots]
+    pairs += [(x.sizes, f"{x.stored.name}_shape") for x in algorithm.slots if x.sizes]
     stored = [method.results for method in algorithm.methods]
     for flow in (algorithm.flow, algorithm.literal):
         pairs += [*flow.names.items(), *((n.value, n.name) for n in flow.notes)]

@@ -114,3 +114,31 @@ def test_no_product_is_computed_twice(implementation):
         take_steps(optimizer, range(2, 3))
     # On each side: the gradient and the momentum in, the update out, and the factor.
     assert counted.work == 4 * 6 * 9 * (6 + 9)
+
+
+@pytest.mark.parametrize(
+    "left, right, share",
+    [
+        ("triu(A)", "B", 0.65),
+        ("triu(A, 1).T / 2", "B", 0.65),
+        ("2 * triu(A)", "triu(B)", 0.5),
+        ("triu(A).T", "triu(B)", 0.65),
+        ("triu(A, -1)", "B", 1),
+    ],
+)
+def test_a_triangular_operands_zeros_are_passed_over(left, right, share, tmp_path):
+    text = f"""
+    from optgen import triu
+
+    @optimizer
+    def Trial(p, g, t):
+        A, B = g, g.T
+        p = 3 * B - ({left}) @ {right}
+    """
+    p, p.grad = random_tensors([(530, 530)] * 2)
+    names = {"A": p.grad, "B": p.grad.T, "triu": torch.triu}
+    expected = eval(f"3 * B - ({left}) @ {right}", names)
+    with Products() as counted:
+        load(tmp_path, text).build()([p], implementation="foreach").step()
+    torch.testing.assert_close(p, expected, rtol=1e-5, atol=1e-3)
+    assert share - 0.05 < counted.work / 530**3 <= share

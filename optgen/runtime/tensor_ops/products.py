@@ -6,48 +6,61 @@ import torch
 from torch import Tensor
 
 from ..core.scalars import Value, like
+from .large_products import LARGE, Triangles, large_product
 from .narrow_products import is_slow_to_multiply
 
-_LARGE = 256**3
-"""From this many multiplications, a product's layout matters more than a few calls."""
-_WORTH_BANDS = 4 * _LARGE
-_BAND = 128
-_MOST_BANDS = 4
-"""A triangle is computed in bands of rows. Thinner ones are slower than they save."""
 
-
-def matmul(a: Tensor, b: Tensor, symmetric: bool = False) -> Tensor:
+def matmul(
+    a: Tensor, b: Tensor, symmetric: bool = False, triangles: Triangles = ("", "")
+) -> Tensor:
     """`symmetric` promises that the result is."""
     a, b = _in_one_dtype(a, b)
     if is_slow_to_multiply(a):
-        return _rounded(matmul(_in_float32(a), _in_float32(b), symmetric), a.dtype)
+        wide = matmul(_in_float32(a), _in_float32(b), symmetric, triangles)
+        return _rounded(wide, a.dtype)
     if _is_large(a, b):
-        return _large(None, a, b, 0.0, 1.0, "sum" if symmetric else "")
+        return large_product(None, a, b, 0.0, 1.0, "sum" * symmetric, triangles)
     return a @ b
 
 
 def addmm(
-    base: Tensor, a: Tensor, b: Tensor, keep: Value, scale: Value, symmetric: str = ""
+    base: Tensor,
+    a: Tensor,
+    b: Tensor,
+    keep: Value,
+    scale: Value,
+    symmetric: str = "",
+    triangles: Triangles = ("", ""),
 ) -> Tensor:
     """`keep * base + scale * (a @ b)`, rounded once where torch can. `symmetric` promises
     that the "sum" is, or the "product" alone."""
     base, a, b = _in_one_dtype(base, a, b)
     if is_slow_to_multiply(a):
         wide_base, wide_a, wide_b = map(_in_float32, (base, a, b))
-        wide = addmm(wide_base, wide_a, wide_b, keep, scale, symmetric)
+        wide = addmm(wide_base, wide_a, wide_b, keep, scale, symmetric, triangles)
         return _rounded(wide, a.dtype)
     plain = not isinstance(keep, Tensor) and not isinstance(scale, Tensor)
     # With a factor of 0, torch would drop a NaN in place of passing it on.
     if plain and keep and scale and base.shape == (*a.shape[:-1], b.shape[-1]):
         if _is_large(a, b):
-            return _large(base, a, b, keep, scale, symmetric)
+            return large_product(base, a, b, keep, scale, symmetric, triangles)
         if a.ndim == b.ndim == 2:
             return torch.addmm(base, a, b, beta=keep, alpha=scale)
         if a.shape[:-2] == b.shape[:-2]:
             x, y, z = (tensor.flatten(0, -3) for tensor in (base, a, b))
             return torch.baddbmm(x, y, z, beta=keep, alpha=scale).view(base.shape)
-    product = matmul(a, b, bool(symmetric))
+    product = matmul(a, b, bool(symmetric), triangles)
     return like(keep, base.dtype) * base + like(scale, base.dtype) * product
+
+
+def _is_large(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.shape[-2] * a.shape[-1] * b.shape[-1] >= LARGE
+        and a.is_cpu
+        and a.shape[:-2] == b.shape[:-2]
+        and _is_ordinary(a)
+        and _is_ordinary(b)
+    )
 
 
 def _in_one_dtype(*tensors: Tensor) -> list[Tensor]:
@@ -82,56 +95,3 @@ def _remember(narrow: Tensor, wide: Tensor) -> None:
 def _is_ordinary(x: Tensor) -> bool:
     """Autograd and tensor subclasses get torch's own operations, one for one."""
     return type(x) is Tensor and not torch.is_grad_enabled()
-
-
-def _is_large(a: Tensor, b: Tensor) -> bool:
-    return (
-        a.shape[-2] * a.shape[-1] * b.shape[-1] >= _LARGE
-        and a.is_cpu
-        and a.shape[:-2] == b.shape[:-2]
-        and _is_ordinary(a)
-        and _is_ordinary(b)
-    )
-
-
-def _large(
-    base: Tensor | None,
-    a: Tensor,
-    b: Tensor,
-    keep: float,
-    scale: float,
-    symmetric: str,
-) -> Tensor:
-    if base is not None and base.stride(-1) > base.stride(-2) == 1:
-        # The result lies as `base` does, so that to transpose it back costs nothing.
-        return _large(base.mT, b.mT, a.mT, keep, scale, symmetric).mT
-    rows = a.shape[-2]
-    result = a.new_empty(*a.shape[:-1], b.shape[-1])
-    out, x, y, start = map(_batch, (result, a, b, result if base is None else base))
-    multiply = torch.addmm if out.ndim == 2 else torch.baddbmm
-    bands = min(rows // _BAND, _MOST_BANDS)
-    rounds_twice = symmetric == "product" and a.dtype.itemsize == 2
-    if not symmetric or rounds_twice or bands < 2 or a.numel() * rows < _WORTH_BANDS:
-        multiply(start, x, y, beta=keep, alpha=scale, out=out)
-        return result
-    height = -(-rows // (16 * bands)) * 16
-    for top in range(0, rows, height):
-        band, rest, below = slice(top, top + height), slice(top, None), top + height
-        upper, lower = (..., band, rest), (..., slice(below, None), band)
-        beta = keep if symmetric == "sum" else 0.0
-        part = multiply(
-            start[upper], x[..., band, :], y[..., rest], beta=beta, alpha=scale
-        )
-        for place, values in ((upper, part), (lower, part[..., height:].mT)):
-            if not values.numel():
-                continue
-            if symmetric == "sum":
-                out[place] = values
-            else:
-                torch.add(values, start[place], alpha=keep, out=out[place])
-    return result
-
-
-def _batch(stack: Tensor) -> Tensor:
-    """A stack of one is a matrix, which torch multiplies and transposes faster."""
-    return stack.flatten(0, -3).squeeze(0) if stack.ndim > 2 else stack
