@@ -18,7 +18,7 @@ from optgen.backends.hoisted import scalar_operation
 from optgen.backends.names import Names, describe, value_names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
-from optgen.ir.nodes import TRUE, Kind, Node, Type, postorder, tensor_args
+from optgen.ir.nodes import TRUE, Kind, Loop, Node, Type, postorder, tensor_args
 from optgen.ir.rewrites import SYMMETRIC, addmm_unless_known
 from optgen.operations import MATRIX_OPERATIONS, OPERATIONS
 
@@ -230,16 +230,16 @@ class GraphWriter:
     def _loop(self, node: Node, test: Node) -> Code:
         loop = node.attr
         count, *args = [self.code(arg) for arg in node.args]
-        inner = GraphWriter(self.algorithm, self.names, self.host)
+        inner = self._inner()
         carried = [self.names.fresh(holder.attr[0]) for holder in loop.carried]
         for name, first in zip(carried, args, strict=False):
             self.lines.append(f"{name}: Value = {first.text}")
         inner.known = dict(zip(loop.carried, map(Code, carried), strict=True))
         inner.known |= dict(zip(loop.free, args[len(carried) :], strict=True))
-        used = loop.index in postorder(loop.results)
+        used = loop.index in postorder(self._wanted_in(loop))
         index = self.names.fresh(loop.index.attr[0]) if used else "_"
         inner.known[loop.index] = Code(f"float({index})")
-        results = inner.graph([(result, TRUE) for result in loop.results])
+        results = inner._round(loop)
         rounds = self.guarded(Code(f"int({count.text})"), test, "0")
         update = (
             f"{', '.join(carried)} = {', '.join(r.text for r in results)}"
@@ -247,9 +247,21 @@ class GraphWriter:
             else "pass"
         )
         self.lines += [
-            f"for {index} in range({rounds}):",
+            f"for {index} in {self._range(node, rounds)}:",
             *indented([*inner.lines, update]),
         ]
         name = self.names.fresh("loop")
         self.lines.append(f"{name} = {python_tuple(carried)}")
         return Code(name)
+
+    def _inner(self) -> "GraphWriter":
+        return GraphWriter(self.algorithm, self.names, self.host)
+
+    def _wanted_in(self, loop: Loop) -> list[Node]:
+        return list(loop.results)
+
+    def _round(self, loop: Loop) -> list[Code]:
+        return self.graph([(result, TRUE) for result in loop.results])
+
+    def _range(self, loop: Node, rounds: str) -> str:
+        return f"range({rounds})"

@@ -10,10 +10,11 @@ from optgen.backends.code import (
 from optgen.backends.graph import GraphWriter, uses_stack
 from optgen.backends.hoisted import HOST_ARGUMENTS, Hoisted, HostWriter
 from optgen.backends.names import Names
+from optgen.backends.trace import WATCH, TraceWriter
 from optgen.ir.algorithm import Algorithm, LoweredMethod, Slot, leaves
 from optgen.ir.fragility import fragility
 from optgen.ir.guards import condition
-from optgen.ir.nodes import FALSE, TRUE, Kind, Node, postorder
+from optgen.ir.nodes import TRUE, Node, postorder
 from optgen.language.declarations import State
 
 
@@ -67,10 +68,12 @@ def shared_inputs_function(algorithm: Algorithm, name: str) -> str | None:
 class _WholeWriter:
     """A function of one parameter's tensors that computes its own hoisted values."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
-        names = Names()
+    def __init__(
+        self, algorithm: Algorithm, writer: type[GraphWriter] = GraphWriter
+    ) -> None:
+        names = Names(taken=[WATCH])
         self.host = Hoisted(algorithm, names)
-        self.graph = GraphWriter(algorithm, names, self.host)
+        self.graph = writer(algorithm, names, self.host)
         self.states = [
             slot.variable for slot in algorithm.tensor_slots + algorithm.small_slots
         ]
@@ -91,46 +94,26 @@ class _WholeWriter:
 
 
 def trace_function(algorithm: Algorithm, name: str) -> str:
-    """For `inspect`: every equation's name, text and value, and where it applies."""
-    writer, flow = _WholeWriter(algorithm), algorithm.literal
+    """For `inspect`: shows `watch` each equation, and returns what a step would store."""
+    writer, flow = _WholeWriter(algorithm, TraceWriter), algorithm.literal
     arguments = writer.arguments(
         [algorithm.param, algorithm.grad, *writer.states, *algorithm.tensor_inputs]
     )
-    roots = [(total, algorithm.guards.of(total.args[1])) for total in flow.totals]
-    roots += [
-        (node, note.path) for note in flow.notes for node in (note.value, note.active)
-    ]
-    writer.graph.graph(roots)
-    stored = [(flow.value(variable), TRUE) for variable in algorithm.results]
-    need = algorithm.guards.needs(stored, lambda node: node.args)
-    rows = []
-    for note in flow.notes:
-        tests = [
-            writer.graph.code(test).text
-            for test in (condition(note.path), note.active)
-            if test is not TRUE
-        ]
-        active = (
-            f"both({', '.join(tests)})" if len(tests) == 2 else "".join(tests) or "True"
-        )
-        row = [
-            repr(note.name),
-            repr(note.equation),
-            writer.graph.code(note.value).text,
-            active,
-        ]
-        # A hoisted value may be NaN by design, on the steps that do not use it.
-        if note.value.kind is Kind.HOST and need.get(note.value) is not note.path:
-            row.append(writer.host(condition(need.get(note.value, FALSE))).text)
-        rows.append(f"{python_tuple(row)},")
+    slots = algorithm.tensor_slots + algorithm.small_slots
+    stored = [(algorithm.param, TRUE), *((x.variable, x.exists) for x in slots)]
+    assert isinstance(writer.graph, TraceWriter)
+    results = writer.graph.watched(
+        flow.watched, [(flow.value(variable), exists) for variable, exists in stored]
+    )
+    if algorithm.reach != "element":  # An elementwise one is run on small pieces.
+        writer.graph.free_early(results)
     if algorithm.totals and not flow.totals:
         writer.graph.lines.append("yield from ()")
-    returns = "Steps" if algorithm.totals else "list[tuple[Value, ...]]"
     return writer.function(
         name,
-        [*HOST_ARGUMENTS, *arguments],
-        returns,
-        f"[{' '.join(rows)}]",
+        [f"{WATCH}: Watcher", *HOST_ARGUMENTS, *arguments],
+        "Steps" if algorithm.totals else "tuple[Value, ...]",
+        python_tuple(code.text for code in results),
     )
 
 

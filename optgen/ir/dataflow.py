@@ -14,9 +14,15 @@ class Flow:
 
     values: dict[Node, Node] = field(default_factory=dict)
     totals: list[Node] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    watched: list[Note] = field(default_factory=list)
+    """All notes, in the spec's order."""
     names: dict[Node, str] = field(default_factory=dict)
     origins: dict[Node, list[Origin]] = field(default_factory=dict)
+
+    @property
+    def notes(self) -> list[Note]:
+        """Those of the equations."""
+        return [note for note in self.watched if note.name]
 
     def value(self, node: Node) -> Node:
         return node if node.kind is Kind.HOST else transform(node, self._substitute)
@@ -46,7 +52,8 @@ class Flow:
                 self._branch(step)
             else:
                 value, active = self.value(step.value), self.value(step.active)
-                self.notes.append(dataclasses.replace(step, value=value, active=active))
+                note = dataclasses.replace(step, value=value, active=active)
+                self.watched.append(note)
         return self
 
     def _branch(self, branch: Branch) -> None:

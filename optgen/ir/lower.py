@@ -12,7 +12,17 @@ from optgen.ir import build, uneven
 from optgen.ir.dataflow import Flow
 from optgen.ir.guards import condition
 from optgen.ir.lower_expressions import ExpressionLowering, after_given, is_given
-from optgen.ir.nodes import FALSE, TRUE, Kind, Loop, Node, Type, make, postorder
+from optgen.ir.nodes import (
+    FALSE,
+    TRUE,
+    Kind,
+    Loop,
+    Node,
+    Type,
+    make,
+    postorder,
+    transform,
+)
 from optgen.ir.statements import Branch, Let, Note, Origin, Step
 from optgen.language.expressions import python_value, split
 from optgen.language.printing import (
@@ -129,10 +139,17 @@ class Lowering(ExpressionLowering):
         for_asserts = value.kind is Kind.HOST and any(
             node.op in ("option", "is_tensor") for node in postorder([value])
         )
-        if value.type is not Type.RAW and not self._loops and not for_asserts:
-            self.body.append(
-                Note(display_name(name), text, value, self._active, self._path)
-            )
+        if value.type is not Type.RAW and not for_asserts:
+            self._note(value, display_name(name), equation.rounds)
+
+    def _note(self, value: Node, name: str = "", rounds: tuple[int, ...] = ()) -> None:
+        self.body.append(
+            Note(name, self.equation, value, self._active, self._path, rounds)
+        )
+
+    def _total(self, op: str, scope: str, share: Node) -> Node:
+        self._note(total := super()._total(op, scope, share))
+        return total
 
     @contextmanager
     def _inside(self, test: Node) -> Iterator[_Arm]:
@@ -287,6 +304,7 @@ class Lowering(ExpressionLowering):
             "loop", count, *outer.values(), attr=loop, kind=Kind.SHAPED, type=Type.RAW
         )
         results = self._held(node, "loop")
+        self._note(results)
         for index, name in enumerate(carried):
             self.assign(
                 name, make("result", results, attr=index, kind=loop.carried[index].kind)
@@ -333,7 +351,19 @@ class Lowering(ExpressionLowering):
             for holder, final in zip(holders[:carried], finals, strict=False)
         )
         self.env, self.body, self._arm = before
-        return Loop(index, holders[:carried], holders[carried:], results, flow.origins)
+        # A test around the loop is out of its body's reach. The loop's own note has it.
+        notes = tuple(
+            replace(note, active=transform(note.active, self._without_active))
+            for note in flow.watched
+        )
+        return Loop(
+            index, holders[:carried], holders[carried:], results, flow.origins, notes
+        )
+
+    def _without_active(self, node: Node) -> Node:
+        if node.op == "logical_and" and node.args[0] is TRUE:
+            return node.args[1]
+        return TRUE if node is self._active else node
 
     def _check(self, check: Check) -> None:
         message = tuple(

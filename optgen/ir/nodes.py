@@ -125,6 +125,8 @@ class Loop:
     free: tuple[Node, ...]
     results: tuple[Node, ...]
     origins: dict[Node, Any] = field(compare=False, default_factory=dict)
+    notes: tuple[Any, ...] = ()
+    """The `Note`s of one round."""
 
 
 def everything(roots: Iterable[Node]) -> list[Node]:

@@ -37,13 +37,16 @@ class Branch:
 
 @dataclass(frozen=True)
 class Note:
-    """A named value for `inspect`, which counts where `active` and `path` hold."""
+    """A value for `inspect`, which counts where `active` and `path` hold."""
 
     name: str
+    """Empty for a loop or a total, whose note marks its place among the equations."""
     equation: str
     value: Node
     active: Node
     path: Node
+    rounds: tuple[int, ...] = ()
+    """As its `Equation` has them."""
 
 
 Step = Let | Branch | Note

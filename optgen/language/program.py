@@ -29,6 +29,9 @@ class Equation:
     """Whether the reader made it, as for a helper's argument or a loop's variable."""
     whole: Expr | None = None
     """For a part of `a, b = whole`, what the equation before the parts computes."""
+    rounds: tuple[int, ...] = ()
+    """For each loop around it, from the outside in: its round, counted from 1, where
+    that loop is unrolled, and 0 where it is counted."""
 
 
 @dataclass(frozen=True)

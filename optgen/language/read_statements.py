@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,7 @@ from optgen.language.program import (
     Choice,
     Equation,
     Repeat,
+    Statement,
     assigned,
     walk,
 )
@@ -44,6 +46,24 @@ _SPENT = (
 
 def _returns(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Return) for node in ast.walk(statement))
+
+
+def _in_round(block: Block, number: int) -> Block:
+    """The body of a loop, with its round noted for `inspect`."""
+
+    def marked(each: Statement) -> Statement:
+        if isinstance(each, Equation):
+            return replace(each, rounds=(number, *each.rounds))
+        if isinstance(each, Repeat):
+            return replace(each, body=_in_round(each.body, number))
+        if isinstance(each, Choice):
+            then, otherwise = (
+                _in_round(x, number) for x in (each.then, each.otherwise)
+            )
+            return replace(each, then=then, otherwise=otherwise)
+        return each
+
+    return tuple(map(marked, block))
 
 
 class StatementReader(ExpressionReader):
@@ -242,12 +262,12 @@ class StatementReader(ExpressionReader):
                 f"a constant loop is unrolled, and the limit is {limits.UNROLLED} "
                 "rounds; make the count a hyperparameter"
             )
-        for value in rounds:
+        for number, value in enumerate(rounds, 1):
             self.budget.spend(terms=1)
             if ast.unparse(node.target) != "_" or "_" in self.scope.loaded:
                 counts = isinstance(node.target, ast.Name)
                 self._assign(node.target, value, node.iter, implied=counts)
-            self.block.extend(self.body(node.body))
+            self.block.extend(_in_round(self.body(node.body), number))
 
     def _counted(self, node: ast.For, count: Expr, table: Expr | None = None) -> None:
         """A loop over a range, or over the rows of a table, whose length is not yet known."""
@@ -272,7 +292,7 @@ class StatementReader(ExpressionReader):
         if table is None:
             scope.spent[ast.unparse(node.target)] = _SPENT.format(node.lineno)
         position = scope.source.position(node.iter)
-        self.block.append(Repeat(index, count, tuple(body), position))
+        self.block.append(Repeat(index, count, _in_round(tuple(body), 0), position))
 
     def _over_dimensions(self, node: ast.For, tensor: Expr) -> None:
         """Unrolled, with the index as a constant, and each round under a test of `ndim`."""
@@ -284,7 +304,7 @@ class StatementReader(ExpressionReader):
         scope.spent.pop(name, None)
         for dim in range(limits.DIMENSIONS):
             scope.bound[name] = literal(dim)
-            body = self.body(node.body)
+            body = _in_round(self.body(node.body), dim + 1)
             test = call("gt", ndim, literal(dim))
             self.block += [Choice(test, body, (), position)] if dim else body
         del scope.bound[name]

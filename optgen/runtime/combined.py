@@ -3,22 +3,26 @@
 Pickles name this module, so it keeps its place.
 """
 
+import contextlib
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from .core.checkpoints import matched_states
 from .core.folding import folding_at_end
+from .core.modes import StepModes
 from .core.optimizer import CoreOptimizer, Overridable, Route, rehearse, rule_of
 from .core.plain_data import plain
 from .core.terms import Group
 from .extras.backward import BackwardSteps, running_steps
-from .extras.inspection import Inspection
+from .extras.inspection import InspectedOptimizer, Inspection, model_or_none
+from .extras.model_rows import named_table, rows_of
+from .extras.model_table import ModelTable
 from .extras.summary import SummarizedOptimizer, Summary
 
 _OWNER = "algorithm"
@@ -83,11 +87,8 @@ class Combined(torch.optim.Optimizer):
         """The optimizers, with their groups as a step must see them."""
         self.__bind()
         for member in self.optimizers.values():
-            if "betas" in member.defaults and "momentum" not in member.defaults:
-                for group in member.param_groups:
-                    # Only a scheduler that cycles momentum leaves both keys.
-                    if "momentum" in group and "max_momentum" in group:
-                        group["betas"] = (group["momentum"], *group["betas"][1:])
+            for group in member.param_groups:
+                group.update(_cycled_betas(member, group))
         return list(self.optimizers.values())
 
     def add_param_group(self, param_group: Group) -> None:
@@ -161,19 +162,33 @@ class Combined(torch.optim.Optimizer):
         ours = (x for x in self.optimizers.values() if isinstance(x, CoreOptimizer))
         return {p: route for member in ours for p, route in member.routes().items()}
 
-    def inspect(self, p: Tensor, **inputs: Any) -> Inspection:
-        """What the next step would compute for `p`, by name. It changes nothing."""
-        self.__ready_members()
-        member = self.__member_of(p)
-        if not isinstance(member, CoreOptimizer):
-            raise TypeError(
-                f"this parameter's {type(member).__name__} is not a generated optimizer"
-            )
-        share = self.__shares_of(inputs, None)[
-            [*self.optimizers.values()].index(member)
-        ]
-        inspection: Inspection = member.inspect(p, **share)  # type: ignore[attr-defined]
-        return inspection
+    @overload
+    def inspect(self, p: Tensor, **inputs: Any) -> Inspection: ...
+
+    @overload
+    def inspect(
+        self, p: torch.nn.Module | None = None, **inputs: Any
+    ) -> ModelTable: ...
+
+    def inspect(self, p: Any = None, **inputs: Any) -> Inspection | ModelTable:
+        """What the next step would do: to all parameters, as a table, or to one. It
+        changes nothing."""
+        self.__bind()
+        members = list(self.optimizers.values())
+        shares = self.__shares_of(inputs, None)
+        if isinstance(p, Tensor):
+            member = self.__member_of(p)
+            if not isinstance(member, InspectedOptimizer):
+                raise TypeError(
+                    f"this parameter's {type(member).__name__} is not a generated optimizer"
+                )
+            with _groups_of_a_step(member):
+                return member.inspect(p, **shares[members.index(member)])
+        model, rows = model_or_none(p), {}
+        for member, share in zip(members, shares, strict=True):
+            with _groups_of_a_step(member), StepModes(differentiable=False):
+                rows.update(rows_of(member, share))
+        return named_table(rows, self.param_groups, model)
 
     def full_precision(self, p: Tensor) -> Tensor:
         """The weights, with whatever further bits their optimizer keeps."""
@@ -305,6 +320,25 @@ def _by_name(
     if not found:
         raise ValueError("Combined needs at least one optimizer")
     return found
+
+
+def _cycled_betas(member: torch.optim.Optimizer, group: Group) -> Group:
+    has_betas = "betas" in member.defaults and "momentum" not in member.defaults
+    # Only a scheduler that cycles momentum leaves both keys.
+    if has_betas and "momentum" in group and "max_momentum" in group:
+        return {"betas": (group["momentum"], *group["betas"][1:])}
+    return {}
+
+
+@contextlib.contextmanager
+def _groups_of_a_step(member: torch.optim.Optimizer) -> Iterator[None]:
+    """Gives `member` copies of its groups, as a step would see them."""
+    groups = member.param_groups
+    member.param_groups = [group | _cycled_betas(member, group) for group in groups]
+    try:
+        yield
+    finally:
+        member.param_groups = groups
 
 
 def _refuse_sums_over_the_model(member: torch.optim.Optimizer) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from optgen.optim._runtime.core import uploads
 from optgen.optim._runtime.core.batch import GroupRequest
-from optgen.optim._runtime.extras import inspection
+from optgen.optim._runtime.extras import dry_run, watching
 from tests.devices.fakes import assert_steps_at_home, fake_devices
 from tests.devices.recorded_graph import tensors_in
 from tests.devices.support import CAPTURABLE, sample, snapshot
@@ -55,10 +55,14 @@ def shapes(name):
 def test_one_group_on_two_devices(name, shapes, fake, implementation, devices):
     stepped = spread(name, shapes, devices, implementation=implementation)
     assert_steps_at_home(stepped)
-    # An `Inspection` would read the values, and these have none.
-    with mock.patch.object(inspection, "Inspection", list):
-        notes = stepped.inspect(last := params_of(stepped)[-1], **inputs_for(stepped))
-    assert {x.device for x in tensors_in(notes) if x.ndim} == {last.device}
+    # These would read the values, and there are none.
+    with (
+        mock.patch.object(watching, "nonfinite_in", return_value=0),
+        mock.patch.object(watching, "holds_anywhere", lambda x: x is not False),
+        mock.patch.object(dry_run, "nonfinite_in", return_value=0),
+    ):
+        found = stepped.inspect(last := params_of(stepped)[-1], **inputs_for(stepped))
+    assert {x.device for x in tensors_in(found.equations) if x.ndim} == {last.device}
 
 
 @pytest.mark.parametrize("home", sample(["cuda:0", "cuda:1", "cpu"], "cuda:0"))

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from optgen.optim._runtime.sharded import gathering
 from tests.configurations import configurations
+from tests.devices.support import sample
 from tests.integration.support import (
     LAYOUTS,
     SAMPLE,
@@ -113,6 +114,44 @@ def inspection_agrees():
 
 def test_inspect_shows_the_whole_parameter(pair):
     pair(inspection_agrees)
+
+
+def tables_agree(name):
+    tables = []
+    for params in twin_parameters(layouts_for(name)):
+        optimizer = make(name, params)
+        take_steps(optimizer, range(2))
+        params[1].grad = None
+        bad = whole(params[0].grad).clone()
+        bad[-1, 0] = math.nan  # Only the second rank holds it.
+        clean = optimizer.inspect().rows
+        params[0].grad = placed(bad, getattr(params[0], "placements", [None])[0])
+        sources = optimizer.inspect().sources
+        assert [(x.name, x.nonfinite.kind) for x in sources] == [
+            ("group 0 #0", "gradient")
+        ]
+        tables.append([[x.weights, x.gradient, x.update, x.states] for x in clean])
+    torch.testing.assert_close(*tables)
+
+
+@pytest.mark.parametrize(
+    "name", sample(["AdamW", "Adafactor", "Muon", "SOAP", "Prodigy"], "SOAP", "Prodigy")
+)
+def test_every_rank_gets_the_table_of_the_whole_model(pair, name):
+    pair(tables_agree, name)
+
+
+def sums_span_the_process_group():
+    params = random_tensors([(3,), (3,)])
+    for p, size in zip(params, (1.0, math.inf), strict=True):
+        p.grad = torch.full_like(p, size)
+    rank = dist.get_rank()
+    (row,) = make("Lamb", [params[rank]], process_group=dist.group.WORLD).inspect().rows
+    assert row.nonfinite.kind == ["sum", "gradient"][rank]
+
+
+def test_the_table_shows_what_comes_from_another_ranks_parameters(pair):
+    pair(sums_span_the_process_group)
 
 
 def a_nan_spreads_as_in_one_process():

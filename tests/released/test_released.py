@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import optgen.optim
 from optgen.cli import main
 from optgen.compiler import analyse
+from optgen.language.program import REQUIRED
 from optgen.targets import resolve
 from tests import test_docs
 from tests.compiler.helpers import load
@@ -170,14 +171,18 @@ def test_its_pickled_combined_opens_and_steps(made, members):
 
 def test_its_names_and_arguments_are_still_there(made):
     then, now = torch.load(made / "inventory"), produce.inventory()
+    empty = repr(REQUIRED)
     assert (
         "optgen.specs.muon.orthogonalized" in then and "optgen.optim.SGD.routes" in then
     )
     for name, arguments in then.items():
         assert name in now
+        # An argument that was required may have gained a default.
+        required = {each[0] for each in arguments if each[2] == empty}
+        today = [(*x[:2], empty) if x[0] in required else x for x in now[name]]
         by_position = [each for each in arguments if each[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[name][: len(by_position)] == by_position, name
-        assert set(arguments) <= set(now[name]), name
+        assert today[: len(by_position)] == by_position, name
+        assert set(arguments) <= set(today), name
 
 
 def test_its_specs_compile_with_no_warning_and_step_as_they_did(release, made):

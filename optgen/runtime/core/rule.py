@@ -57,7 +57,7 @@ class Rule:
     """For each state, whether it exists; or its sizes, where it has its own."""
     scalars: Callable[[Group, Facts], Any]
     trace: Callable[..., Any]
-    """The step out of place, with the value of every equation."""
+    """The step out of place. It shows a watcher each equation, and returns the new values."""
 
     implementations: tuple[Any, ...]
     stages: Any

@@ -1,54 +1,44 @@
-"""A dry run of one parameter's step."""
+"""`inspect`: a dry run of the next step, for one parameter or for all."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from ..core.admission import check_parameter
-from ..core.collectives import Collectives
-from ..core.engine import requests_of
-from ..core.optimizer import CoreOptimizer, engine_of, rule_of
-from ..core.options import with_numbers
-from ..core.rule import Rule, Sparse
-from ..core.scalars import Value, both
-from ..core.shared import shared_numbers
-from ..core.states import ParamStates
-from ..core.strides import real_view
-from ..core.terms import Entry, Group, Steps, facts_of
-from .working_copies import working_copies
+from ..core.modes import StepModes
+from ..core.optimizer import CoreOptimizer
+from .dry_run import DryRun, DryStep, Totals
+from .model_rows import named_table, rows_of
+from .model_table import ModelTable
+from .watching import NonFinite, NonFiniteWatcher
 
 
 class Inspection(Mapping[str, Any]):
     """The last value of each name in the equations; hoisted ones are Python numbers.
 
     Attributes:
-        equations: Each equation that ran, with its value, in order.
-        first_nonfinite: The first that gave a NaN or an infinity, or None. A hoisted
-            value that this step does not use is passed over.
+        equations: Each equation that ran, with its value, in order; in a loop, once for
+            each round.
+        first_nonfinite: The first that gave a NaN or an infinity, or else what would
+            overflow when it is stored, or None. A hoisted value that this step does not
+            use is passed over.
+        nonfinite: The same in parts, with the loops' rounds. It also looks at the values
+            that the step starts from.
+        skipped: Whether the equations ended at a `skip()`.
     """
 
-    def __init__(self, notes: Sequence[tuple[Value, ...]]) -> None:
-        self._values: dict[str, Any] = {}
-        self.equations: list[tuple[str, Any]] = []
+    def __init__(self, run: DryRun, totals: Totals) -> None:
+        watcher = NonFiniteWatcher(keep=True)
+        overflows = [x.overflow for x in run.changes(watcher, totals, whole=True)]
+        found = watcher.found or next(filter(None, overflows), None)
+        self._values = {name: value for name, _, value in watcher.kept}
+        self.equations = [(equation, value) for _, equation, value in watcher.kept]
         self.first_nonfinite: str | None = None
-        for name, equation, value, active, *used in notes:
-            if not torch.as_tensor(active).any():
-                continue
-            self._values[name] = value
-            self.equations.append((equation, value))
-            numbers = (
-                value
-                if isinstance(value, Tensor)
-                else torch.tensor(value, dtype=torch.float64)
-            )
-            if (
-                self.first_nonfinite is None
-                and all(used)
-                and torch.as_tensor(both(active, ~numbers.isfinite())).any()
-            ):
-                self.first_nonfinite = equation
+        if found:
+            self.first_nonfinite = found.name if watcher.found else str(found)
+        self.nonfinite: NonFinite | None = run.found_nonfinite() or found
+        self.skipped = run.skipped
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -65,67 +55,41 @@ class Inspection(Mapping[str, Any]):
         )
 
 
-class InspectedOptimizer(CoreOptimizer):
-    @torch.no_grad()
-    def inspect(self, p: Tensor, **inputs: Any) -> Inspection:
-        """What the next step would compute for `p`, by name, given the `inputs` of
-        `step`. It changes nothing."""
-        rule, groups = rule_of(self), self.param_groups
-        if not any(p is q for group in groups for q in group["params"]):
-            raise ValueError("this tensor is not one of the optimizer's parameters")
-        if p.grad is None:
-            raise ValueError("this parameter has no gradient; call `backward()` first")
-        notes: list[Any] = []
-        requests = requests_of(groups)
-        if unknown := inputs.keys() - (rule.inputs.keys if rule.inputs else ()):
-            raise TypeError(f"{rule.name} has no input {min(unknown)!r}")
-        if inputs:
-            requests = rule.inputs.added_to(requests, groups, inputs)
-        # A sum over parameters needs the dry runs of the others too.
-        involved = {
-            q: (number, position)
-            for number, request in enumerate(requests)
-            for q, position in zip(request.params, request.positions, strict=True)
-            if q is p or rule.totals and q.numel()
-        }
-        collectives = Collectives()
-        for q, (number, position) in involved.items():
-            entry, group = self.state.get(q, {}), requests[number].group
-            if dealer := engine_of(self).dealer:
-                entry = dealer.whole(q, entry)
-            group = group | shared_numbers(rule, groups[0], group, q.device)
-            steps = _traced(rule, q, position, entry, group, notes if q is p else [])
-            collectives.start(number, steps)
-        collectives.finish(rule, groups, engine_of(self).process_group)
-        return Inspection(notes)
-
-
-def _traced(
-    rule: Rule, p: Tensor, position: int, entry: Entry, group: Group, notes: list[Any]
-) -> Steps:
-    assert p.grad is not None
-    group = with_numbers(rule, group | {"capturable": False}, p.device)
-    check_parameter(rule, p, group)
-    factor = -1.0 if group.get("maximize") else 1.0
-    facts = facts_of(p)._replace(
-        sparse=p.grad.is_sparse, grad_factor=factor, place=(position, 0)
+def model_or_none(asked: object) -> torch.nn.Module | None:
+    if asked is None or isinstance(asked, torch.nn.Module):
+        return asked
+    raise TypeError(
+        f"inspect takes one parameter, the model or nothing, not a {type(asked).__name__}"
     )
-    states = ParamStates(rule, p, group, facts)
-    changes, new = states.missing(entry, p.grad)
-    entry = entry | changes
-    facts = states.facts._replace(step=float(entry.get("step", 0)) + 1, new=new)
-    weights, values = working_copies(states, entry, states.placement.whole)
-    grad = states.placement.whole(p.grad).to_dense().resolve_conj()
-    grad = real_view(grad).to(weights.dtype, copy=True)
-    if rule.sparse is Sparse.ONLY and p.grad.is_sparse:
-        rows = tuple(p.grad.coalesce().indices())
-        weights, grad = weights[rows], grad[rows]
-        values = [
-            x[rows] if getattr(x, "shape", None) == p.shape else x for x in values
-        ]
-    if rule.inputs and rule.check_step:
-        rule.check_step(group, facts)
-    for key in rule.inputs.tensors if rule.inputs else ():
-        values.append(rule.inputs.whole(key, group, position, p))
-    result = rule.trace(group, facts, weights, grad, *values)
-    notes += (yield from result) if rule.totals else result
+
+
+class InspectedOptimizer(CoreOptimizer):
+    @overload
+    def inspect(self, p: Tensor, **inputs: Any) -> Inspection: ...
+
+    @overload
+    def inspect(
+        self, p: torch.nn.Module | None = None, **inputs: Any
+    ) -> ModelTable: ...
+
+    def inspect(self, p: Any = None, **inputs: Any) -> Inspection | ModelTable:
+        """What the next step would do, given the `inputs` of `step`. It changes nothing.
+
+        With no argument, or with the model for its names, a table of all parameters:
+        their sizes, and where a NaN or an infinity first arises. With one parameter,
+        each value of its equations, by name.
+        """
+        with StepModes(differentiable=False):
+            if not isinstance(p, Tensor):
+                model = model_or_none(p)
+                return named_table(rows_of(self, inputs), self.param_groups, model)
+            if not any(p is q for group in self.param_groups for q in group["params"]):
+                raise ValueError("this tensor is not one of the optimizer's parameters")
+            if p.grad is None:
+                raise ValueError(
+                    "this parameter has no gradient; call `backward()` first"
+                )
+            step = DryStep(self, inputs, strict=False)
+            run = step.run_of(p)
+            assert run is not None
+            return Inspection(run, step.totals[p])

@@ -52,9 +52,12 @@ class Summary:
                 yield from _families(group.parameters)
             for title, kinds in (("route", group.routes), *group.storages.items()):
                 for kind, names in kinds.items():
-                    more = len(names) - _NAMES_SHOWN
-                    rest = f" and {more} more" if more > 0 else ""
-                    yield f"  {title}: {kind} for {', '.join(names[:_NAMES_SHOWN])}{rest}"
+                    yield f"  {title}: {kind} for {some_names(names)}"
+
+
+def some_names(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _families(names: Sequence[str]) -> Iterator[str]:

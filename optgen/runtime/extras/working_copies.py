@@ -13,13 +13,17 @@ from ..core.uploads import moved
 
 
 def working_copies(
-    states: ParamStates, entry: Entry, view: Callable[[Tensor], Tensor]
+    states: ParamStates,
+    entry: Entry,
+    view: Callable[[Tensor], Tensor],
+    copy: bool = True,
 ) -> tuple[Tensor, list[Value]]:
-    """`view` gives all of a sharded tensor, or this rank's part."""
+    """`view` gives all of a sharded tensor, or this rank's part. Without `copy`, those
+    that need no conversion are the tensors themselves."""
     rule, p, group = states.rule, states.p, states.group
     dtype, extra_key = compute_dtype(p.dtype), states.storage.extra_key("")
     extra = view(entry[extra_key]) if extra_key else None
-    weights = states.storage.decode(real_view(view(p)), extra, dtype).clone()
+    weights = states.storage.decode(real_view(view(p)), extra, dtype)
     values: list[Value] = []
     for info in rule.like_param + rule.small:
         is_scalar = info.shape is StateShape.SCALAR
@@ -31,7 +35,7 @@ def working_copies(
             _, storage = states.checked(info, entry)
             value = real_view(view(storage.values(info.key, entry, states.placement)))
             wanted = widest_dtype(p.device) if is_scalar else dtype
-            value = value.to(p.device, wanted, copy=True)
+            value = value.to(p.device, wanted, copy=copy)
             shape = value.shape if info.like_param else states.working_shape(info)
             values.append(value.view(shape))
-    return weights, values
+    return weights.clone() if copy else weights, values

@@ -20,7 +20,7 @@ class Skip(NamedTuple):
     over: str = "parameter"
 
     def answer(self, waiters: Sequence[Waiter], *_: Any) -> list[Tensor]:
-        """Only a dry run waits here, and it goes on."""
+        """No job waits here, as each knows by itself whether it is skipped."""
         return [waiter.request.values for waiter in waiters]
 
 
