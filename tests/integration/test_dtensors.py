@@ -117,8 +117,10 @@ def test_inspect_shows_the_whole_parameter(pair):
 
 
 def tables_agree(name):
-    tables = []
-    for params in twin_parameters(layouts_for(name)):
+    """The matrices are square, as rounding decides the basis of a singular factor."""
+    tables, ways = [], (Shard(0), Shard(1), Replicate(), None)
+    layouts = [((size, size), way) for size in (5, 1) for way in ways]
+    for params in twin_parameters(layouts):
         optimizer = make(name, params)
         take_steps(optimizer, range(2))
         params[1].grad = None

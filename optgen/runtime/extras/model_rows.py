@@ -23,8 +23,9 @@ def rows_of(
     optimizer: torch.optim.Optimizer, inputs: Mapping[str, Any]
 ) -> dict[Tensor, ParameterRow]:
     """They have no names yet."""
-    ours = isinstance(optimizer, CoreOptimizer)
-    step = DryStep(optimizer, inputs, strict=True) if ours else None  # type: ignore[arg-type]
+    step = None
+    if isinstance(optimizer, CoreOptimizer):
+        step = DryStep(optimizer, inputs, strict=True)
     rows: dict[Tensor, ParameterRow] = {}
     for group in optimizer.param_groups:
         for p in group["params"]:
@@ -127,7 +128,7 @@ def _resting_row(optimizer: Any, p: Tensor, group: Group, status: str) -> Parame
         shape=tuple(p.shape),
         weights=weights,
         gradient=gradient,
-        states={info.key: x for info, x in states.items()},
+        states={str(info.key): x for info, x in states.items()},
         nonfinite=first_among("weights", {"": weights})
         or first_among_states(states)
         or first_among("gradient", {"": gradient}),
