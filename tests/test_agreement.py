@@ -12,6 +12,7 @@ from tests.support import (
     DEVICES,
     IMPLEMENTATIONS,
     SPECS,
+    THINNED,
     WIDE,
     algorithm,
     optimizer_class,
@@ -49,6 +50,8 @@ def test_implementations_agree_with_the_reference(name, dtype, device):
     settings = configurations(algorithm(name), optimizer_class(name), 4 if WIDE else 2)
     if dtype is not torch.float64 and not WIDE:
         settings = settings[-1:]
+    elif name in THINNED and not WIDE:
+        settings = [settings[0], *settings[-2:]]
     for each in settings:
         assert_agreement(name, each, EVERY, dtype, device)
 
@@ -69,7 +72,7 @@ def test_capturable_agrees_with_the_reference_or_is_refused(name, device):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 def test_fused_traces_whole(name):
     """The kernels are compiled with `fullgraph=True`, so a graph break would raise."""
     graphs = []

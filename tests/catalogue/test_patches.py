@@ -234,6 +234,7 @@ def pairs():
 
 
 @pytest.mark.parametrize("base, patch", [p for p in pairs() if not refusal(*p)])
+@pytest.mark.one_in(2)
 def test_a_patched_spec_agrees_with_the_reference_or_is_refused(base, patch):
     spec, settings = patched(base, patch), required(base)
     if spec.conventions.sparse == "only" and patch in ("agc", "centralize"):

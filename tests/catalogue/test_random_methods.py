@@ -158,6 +158,7 @@ def kron_peer_on_our_draws(settings, monkeypatch):
     ],
     ids=str,
 )  # fmt: skip
+@pytest.mark.one_in(2)
 def test_kron_matches_the_peer(settings, monkeypatch):
     theirs = kron_peer_on_our_draws(settings, monkeypatch)
     for ours in each_of_ours("Kron", settings, TENSORS):

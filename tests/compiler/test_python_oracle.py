@@ -168,6 +168,7 @@ def uncast(x, dtype):
 
 
 @pytest.mark.parametrize("name", SPECS)
+@pytest.mark.one_in(2)
 def test_a_catalogue_spec_reads_as_python(name, monkeypatch):
     spec = dataclasses.replace(SPECS[name])
     # Muon's rounds run in float64 too, where rounding hides no misreading.

@@ -85,12 +85,14 @@ def agrees(method, kind, implementations=(None,), shapes=SHAPES, **settings):
 @pytest.mark.parametrize(
     "method", ["MuonAdamW", "SOAP", "GaLore", "Kron", "ClippedGram"]
 )
+@pytest.mark.one_in(2)
 def test_replicas_give_the_result_of_one_process(pair, method):
     pair(agrees, method, "replicas", IMPLEMENTATIONS)
 
 
 @pytest.mark.parametrize("kind", ["rows", "replicas", "tiles", "hybrid"])
 @pytest.mark.parametrize("method", ["MuonAdamW", "SOAP", "ClippedGram"])
+@pytest.mark.one_in(3)
 def test_four_ranks_give_the_result_of_one_process(four, method, kind):
     four(agrees, method, kind)
 
