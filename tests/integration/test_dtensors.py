@@ -297,7 +297,7 @@ def shards_round_as_the_whole(name, implementation):
 
 @pytest.mark.parametrize(
     "name, implementation",
-    [*(("AdamW", each) for each in IMPLEMENTATIONS), ("Muon", "single")],
+    [*(("AdamW", each) for each in IMPLEMENTATIONS), ("Muon", "native")],
 )
 def test_shards_of_rows_draw_the_bits_of_the_unsharded_run(pair, name, implementation):
     pair(shards_round_as_the_whole, name, implementation)

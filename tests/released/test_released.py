@@ -39,14 +39,16 @@ PAGES = "commands distributed from-torch language memory patches peers performan
 QUICK_PAGES = ("from-torch", "language")
 
 
-CORRECTED = {"Shampoo": 1e-4}
+CORRECTED = {"Shampoo": 1e-4, "Muon": 1e-4, "FlatMuon": 1e-4}
 """Specs whose equations have been corrected since, with how far that moves a weight:
-a hundredth of one step. Shampoo's floor under its eigenvalues now follows their size."""
+a hundredth of one step. Shampoo's floor under its eigenvalues now follows their size.
+Muon's single and foreach no longer round lr times the update to bfloat16; nor does torch."""
 
 
 def assert_continues(optimizer, folder, label):
     later = torch.load(folder / f"{label}.later")
-    limit = CORRECTED.get(type(optimizer).__name__, 0)
+    members = getattr(optimizer, "optimizers", {"": optimizer}).values()
+    limit = max(CORRECTED.get(type(each).__name__, 0) for each in members)
     torch.testing.assert_close(
         produce.advance(optimizer, range(2, 4)), later, rtol=0, atol=limit, msg=label
     )

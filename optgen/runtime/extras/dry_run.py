@@ -213,10 +213,10 @@ class DryRun:
                 value[self._rows] = rows
             after = self._stored(key, index if like_param else None, value, start)
             overflow = None
-            if after is not value and nonfinite_in(after):
-                if bad := nonfinite_in(after, abs(value) < math.inf):
-                    dtype = str(self.storages[key].dtype).removeprefix("torch.")
-                    overflow = NonFinite("storing", bad, key, dtype=dtype)
+            is_suspect = after is not value and nonfinite_in(after)
+            if is_suspect and (bad := nonfinite_in(after, abs(value) < math.inf)):
+                dtype = str(self.storages[key].dtype).removeprefix("torch.")
+                overflow = NonFinite("storing", bad, key, dtype=dtype)
             yield Change(key, before, after, overflow)
 
     def _stored(

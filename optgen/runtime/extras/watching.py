@@ -133,11 +133,11 @@ class NonFiniteWatcher(Watcher):
             return
         if self._keep:
             self.kept.append((name, equation, value))
-        if self._turn < self._turn_found and holds_anywhere(used):
-            if bad := nonfinite_in(value, active, unbounded):
-                counted = iter(self._rounds)
-                rounds = tuple(number or next(counted) for number in rounds)
-                self._note(NonFinite("equation", bad, equation, rounds))
+        may_be_first = self._turn < self._turn_found and holds_anywhere(used)
+        if may_be_first and (bad := nonfinite_in(value, active, unbounded)):
+            counted = iter(self._rounds)
+            rounds = tuple(number or next(counted) for number in rounds)
+            self._note(NonFinite("equation", bad, equation, rounds))
 
     def loop(self, count: int, active: Value = True) -> Iterator[int]:
         rounds, outside = self._rounds, self._active
