@@ -1,11 +1,27 @@
 """Errors and warnings that are the user's to mend, and so are shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import functools
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _SHOWN = 160
 """Characters of a long line, on each side of the caret."""
+
+
+def _cell_name(file: str) -> str | None:
+    """What IPython calls the cell that it has compiled under this made-up file name."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    return " ".join(name_of(file) or ()) if name_of else None
 
 
 @dataclass(frozen=True)
@@ -18,7 +34,7 @@ class Position:
     text: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}"
+        return f"{_cell_name(self.file) or self.file}:{self.line}:{self.column}"
 
     def caret(self) -> str:
         start = max(0, self.column - _SHOWN)
@@ -30,6 +46,17 @@ class Position:
 
 class OptgenError(Exception):
     """A request that optgen cannot carry out, with the reason."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback: the reason, and the line at fault."""
+        lines = f"{type(self).__name__}: {self}".splitlines()
+        if getattr(self, "position", None) is None:
+            for frame, line in reversed(list(traceback.walk_tb(self.__traceback__))):
+                file = frame.f_code.co_filename
+                text = linecache.getline(file, line).strip()
+                if text and not file.startswith(os.path.dirname(__file__) + os.sep):
+                    return [*lines, f"{_cell_name(file) or file}:{line}: {text}"]
+        return lines
 
 
 class SpecError(OptgenError):
@@ -60,6 +87,22 @@ class SpecWarning(UserWarning):
 
     def __str__(self) -> str:
         return f"{self.position}: warning: {self.message}\n{self.position.caret()}"
+
+
+def without_our_frames(
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
+    """Ends the traceback of an `OptgenError` at the caller. A bug keeps all its frames."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **keywords)
+        except OptgenError as error:
+            error.__traceback__ = error.__cause__ = None
+            raise  # Unlike `raise error`, this adds no frame.
+
+    return call
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -1,11 +1,15 @@
 """Arguments that several subcommands share."""
 
 import argparse
+import ast
 from collections.abc import Callable, Collection
+from typing import Any
 
 from optgen.compiler import IMPLEMENTATIONS
 from optgen.language.declarations import Definition
 from optgen.targets import resolve
+
+_WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 
 
 def add_targets(parser: argparse.ArgumentParser) -> None:
@@ -42,4 +46,26 @@ def add_only(parser: argparse.ArgumentParser) -> None:
         default=IMPLEMENTATIONS,
         metavar="NAMES",
         help=f"some of {','.join(IMPLEMENTATIONS)}; leaves the others out",
+    )
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, sign, written = (part.strip() for part in text.partition("="))
+    if not sign or not key.isidentifier():
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form key=value")
+    try:
+        value = ast.literal_eval(written)
+    except (ValueError, SyntaxError):
+        value = _WORDS.get(written.lower(), written)
+    return key, tuple(value) if isinstance(value, list) else value
+
+
+def add_settings(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help=help,
     )

@@ -1,1 +1,1 @@
-"""`optgen explain`: a spec as text, and what its step costs."""
+"""`optgen explain`: a spec as text or as a typeset algorithm, and what its step costs."""

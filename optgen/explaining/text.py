@@ -1,18 +1,22 @@
-"""`optgen explain`: specs as text, as LaTeX and as a Markdown page."""
+"""`optgen explain`: specs as text and as a Markdown page."""
 
 import textwrap
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from optgen.backends.docstrings import class_docstring, state_size
+from optgen.backends.docstrings import argument_lines, class_docstring, default_text, state_size
 from optgen.checking.verification import runnable
 from optgen.explaining.costs import SHAPE, STEP, Costs, costs
+from optgen.explaining.settings import described
 from optgen.ir.algorithm import Algorithm
-from optgen.language.latex import block_latex, plain
 from optgen.language.liveness import without_asserts
 from optgen.language.printing import block_lines
 from optgen.language.program import REQUIRED, Block, Program
 
-_SETTING = f"for a {SHAPE[0]} x {SHAPE[1]} float32 parameter at step {STEP}, with the default arguments"
+_CASE = f"for a {SHAPE[0]} x {SHAPE[1]} float32 parameter at step {STEP}"
+_SETTING = f"{_CASE}, with the default arguments"
 
 
 def _costs(algorithm: Algorithm) -> Costs:
@@ -54,26 +58,41 @@ def _methods(program: Program) -> list[str]:
     return [_under(f"{m.name}()", _equations(program, m.body)) for m in program.methods]
 
 
-def _text(algorithm: Algorithm) -> str:
-    cost = _under(f"Cost, {_SETTING}", _cost_lines(_costs(algorithm)))
-    head = f"{algorithm.program.name}: {class_docstring(algorithm)}"
-    return "\n\n".join([head, *_methods(algorithm.program), cost])
-
-
-def as_text(algorithms: list[Algorithm]) -> str:
-    return "\n\n\n".join(map(_text, algorithms))
-
-
-def _latex(algorithm: Algorithm) -> str:
+def cost_section(algorithm: Algorithm, settings: Mapping[str, Any]) -> list[str]:
+    """A heading, and its lines."""
     program = algorithm.program
-    notes = [f"Cost, {_SETTING}:", *_cost_lines(_costs(algorithm))]
-    title = rf"\paragraph{{{plain(program.name)}}}"
-    equations = block_latex(without_asserts(program, program.body))
-    return "\n".join([title, equations, *(f"% {note}" for note in notes)])
+    changed = (replace(h, default=settings.get(h.name, h.default)) for h in program.hyperparameters)
+    cost = _costs(replace(algorithm, program=replace(program, hyperparameters=tuple(changed))))
+    case = f"{_CASE}, with {described(settings)} and the other defaults" if settings else _SETTING
+    return [f"Cost, {case}:", *_cost_lines(cost)]
 
 
-def as_latex(algorithms: list[Algorithm]) -> str:
-    return "\n\n".join(map(_latex, algorithms))
+def of_spec(algorithm: Algorithm, shown: Program, cost: list[str]) -> str:
+    """`shown` is the algorithm's program, or what pruning has left of it."""
+    slots = tuple(slot for slot in algorithm.slots if slot.stored in shown.stored)
+    head = f"{shown.name}: {class_docstring(replace(algorithm, program=shown, slots=slots))}"
+    return "\n\n".join([head, *_methods(shown), "\n    ".join(cost)])
+
+
+def of_patch(program: Program, after: str) -> str:
+    arguments = [
+        line
+        for h in program.hyperparameters
+        for line in argument_lines(h.name, h.doc, f"({default_text(h)})" if h.doc else default_text(h))
+    ]
+    sections = {
+        f"Equations, after `{after}`": _equations(program, program.body),
+        "Args": arguments,
+        "State": [f"{state.key} ({state.name})" for state in program.stored],
+        **{f"{m.name}()": _equations(program, m.body) for m in program.methods},
+    }
+    paper = program.conventions.paper
+    parts = [
+        f"{program.name}: {program.doc or 'A patch.'}",
+        *(_under(title, lines) for title, lines in sections.items() if lines),
+        paper and f"Paper: {paper}",
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 def _signature(program: Program) -> str:

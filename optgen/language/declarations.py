@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from optgen.errors import SpecError
+from optgen.errors import SpecError, without_our_frames
 from optgen.language.source import Source
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class State(_InEquations):
     argument: str | None = None
     per_dim: bool = False
 
+    @without_our_frames
     def __post_init__(self) -> None:
         _check_start(self.key, self.init)
         if not callable(self.shape):
@@ -86,6 +87,7 @@ class Shared(_InEquations):
     _: KW_ONLY
     over: str = "optimizer"
 
+    @without_our_frames
     def __post_init__(self) -> None:
         _check_start(self.key, self.init)
         _require(self.over, "`over`", ("optimizer", "group"))
@@ -107,6 +109,7 @@ class Input(_InEquations):
     _: KW_ONLY
     shape: str | None = None
 
+    @without_our_frames
     def __post_init__(self) -> None:
         is_name = isinstance(self.key, str) and self.key.isidentifier()
         if not is_name or keyword.iskeyword(self.key) or self.key[0] == "_":
@@ -136,6 +139,7 @@ class Peer:
     only: Mapping[str, Any] = field(default_factory=dict)
     outside: tuple[str, ...] = ()
 
+    @without_our_frames
     def __post_init__(self) -> None:
         for name in ("flat", "unused", "outside"):
             if not _are_keys(getattr(self, name)):
@@ -196,6 +200,7 @@ class Conventions:
     unpatchable: Mapping[str, str] = field(default_factory=dict)
     blockwise: tuple[str | None, ...] = ()
 
+    @without_our_frames
     def __post_init__(self) -> None:
         _require(self.step, "`step`", ("tensor", "int", None))
         _require(self.sparse, "`sparse`", (None, "also", "only"))

@@ -1,147 +1,115 @@
-"""Equations as LaTeX, in the order and grouping in which they were written."""
+"""Users' names, strings and numbers in TeX's math mode, as pdfLaTeX with `amsmath`,
+MathJax and KaTeX all read it. No character of theirs acts as markup."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Iterator
 
-from sympy import Expr
-
-from optgen.language.expressions import python_value, split
-from optgen.language.printing import INFIX, REDUCTIONS, display_name, expression_text
-from optgen.language.program import SKIP, Block, Choice, Equation, Repeat, assigned
-
-_GREEK = """alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho
-sigma tau upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega""".split()
-_LETTERS = {name: f"\\{name}" for name in _GREEK} | {"eps": r"\epsilon"}
-_ACCENTS = ("hat", "bar", "tilde")
-_SIGNS = {
-    "or": r"\lor", "and": r"\land", "<=": r"\le", ">=": r"\ge", "==": "=", "!=": r"\ne",
-    "is": r"\equiv", "*": r"\cdot", "@": r"\times", "%": r"\bmod",
-}  # fmt: skip
-_FENCES = {
-    "Abs": ("|", "|"), "floor": (r"\lfloor", r"\rfloor"), "ceiling": (r"\lceil", r"\rceil"),
-    "tuple": ("(", ")"),
-}  # fmt: skip
-_TITLES = {"Max": "max", "Min": "min"}
-_ESCAPES = {c: f"\\{c}" for c in "_#$%&{}"} | {
-    "\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "\n": " ",
-}  # fmt: skip
-_ATOM = 9
-
-
-def plain(text: str) -> str:
-    """`text` for LaTeX's text mode."""
-    return "".join(_ESCAPES.get(c, c) for c in text)
-
-
-def _spelt(character: str) -> str:
-    words = unicodedata.name(character, "").replace("LAMDA", "LAMBDA").split()
-    if words[:1] != ["GREEK"]:
-        return character
-    return words[-1].title() if "CAPITAL" in words else words[-1].lower()
-
-
-def _symbol(name: str) -> str:
-    name = "".join(map(_spelt, display_name(name)))
-    stem, _, accent = name.rpartition("_")
-    if stem and accent in _ACCENTS:
-        return f"\\{accent}{{{_symbol(stem)}}}"
-    match = re.fullmatch(r"([A-Za-z]+)(?:_?(\d+)|_([A-Za-z]+))?", name)
-    if not match or len(match[1]) > 1 and match[1] not in _LETTERS:
-        return r"\mathrm{" + name.replace("_", r"\_") + "}"
-    index = match[2] or match[3] and rf"\mathrm{{{match[3]}}}"
-    return _LETTERS.get(match[1], match[1]) + (f"_{{{index}}}" if index else "")
-
-
-def _number(expr: Expr) -> tuple[int, str]:
-    text = expression_text(expr).replace("inf", r"\infty")
-    digits, _, exponent = text.partition("e")
-    if exponent:
-        lead = "" if digits == "1" else rf"{digits} \cdot "
-        return 6, f"{lead}10^{{{int(exponent)}}}"
-    return (6 if "/" in text else 7 if text[0] == "-" else _ATOM), _LETTERS.get(
-        text, text
+BREAK, WEAK_BREAK = "\ue000", "\ue001"
+"""Marks of where a long line had best be broken, and where it may be."""
+GREEK = """alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho
+sigma tau upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi
+Omega""".split()
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030c",
+        "grave acute hat tilde bar breve dot ddot check".split(),
+        strict=True,
     )
+)
+_SIGNS = {c: f"\\{c}" for c in "_#%&{} "} | {
+    "$": r"\$", "\\": r"{\backslash}", "^": r"{\wedge}", "~": r"{\sim}", "'": r"\text{'}",
+    "-": r"\text{-}", '"': r"\text{''}", "`": r"\text{`}",
+}  # fmt: skip
+_LONG = 200
+"""Points in a name or a string that is never broken."""
+FOREIGN = re.compile(r"\\langle U\{\+\}([0-9A-F]+)\\rangle ")
+"""How a character stands that pdfLaTeX has no glyph for."""
 
 
-def _fenced(text: str, left: str = "(", right: str = ")") -> str:
-    return rf"\left{left} {text} \right{right}"
+def greek_name(character: str) -> str | None:
+    """`beta` for β, if TeX has that letter."""
+    words = unicodedata.name(character, "").replace("LAMDA", "LAMBDA").split()
+    if len(words) != 4 or words[0] != "GREEK" or words[2] != "LETTER":
+        return None
+    name = words[3].title() if words[1] == "CAPITAL" else words[3].lower()
+    return name if name in GREEK else None
 
 
-def expression_latex(expr: Expr, context: int = 0) -> str:
-    strength, text = _latex(expr)
-    return _fenced(text) if strength < context else text
+def accented(letter: str) -> tuple[str, list[str]]:
+    """A letter with its marks, taken apart: the bare letter, and TeX's names of them."""
+    bare, *marks = unicodedata.normalize("NFD", letter)
+    if all(mark in _ACCENTS for mark in marks):
+        return bare, [_ACCENTS[mark] for mark in marks]
+    return letter, []
 
 
-def _latex(expr: Expr) -> tuple[int, str]:
-    name, args = split(expr)
-    if name == "symbol":
-        return _ATOM, _symbol(args[0])
-    if name == "number":
-        return _number(expr)
-    if name in ("text", "none", "true", "false"):
-        return _ATOM, rf"\texttt{{{plain(repr(python_value(expr)))}}}"
-    if name in ("div", "floor_divide"):
-        fraction = r"\frac{{{}}}{{{}}}".format(*map(expression_latex, args))
-        return 8, fraction if name == "div" else _fenced(fraction, *_FENCES["floor"])
-    if name in INFIX:
-        strength, sign = INFIX[name]
-        left = expression_latex(args[0], strength + (strength == 4))
-        right = expression_latex(args[1], strength + 1)
-        return strength, f"{left} {_SIGNS.get(sign, sign)} {right}"
-    if name in ("pow", "transpose"):
-        exponent = expression_latex(args[1]) if name == "pow" else r"\top"
-        return 8, f"{{{expression_latex(args[0], _ATOM)}}}^{{{exponent}}}"
-    if name in ("neg", "logical_not"):
-        return 7, ("-" if name == "neg" else r"\lnot ") + expression_latex(args[0], 7)
-    if name == "item":
-        return _ATOM, f"{expression_latex(args[0], _ATOM)}[{expression_latex(args[1])}]"
-    return _ATOM, _call(name, args)
+def letters(text: str) -> list[str]:
+    """The characters of `text`, each with the accents that follow it."""
+    return re.findall(f"(?s).[{''.join(_ACCENTS)}]*", text)
 
 
-def _call(name: str, args: tuple[Expr, ...]) -> str:
-    parts, index = [expression_latex(arg) for arg in args], ""
-    if name == "where":
-        test, chosen, other = parts
-        return rf"\begin{{cases}} {chosen} & \text{{if }} {test} \\ {other} & \text{{otherwise}} \end{{cases}}"
-    if name == "sqrt":
-        return rf"\sqrt{{{parts[0]}}}"
-    if name in _FENCES:
-        return _fenced(", ".join(parts), *_FENCES[name])
-    if name in REDUCTIONS:
-        along = (x for x in map(expression_text, args[1:]) if x != "None")
-        texts = (plain(x.strip("'")) for x in along)
-        parts, index = parts[:1], "".join(rf"_{{\text{{{x}}}}}" for x in texts)
-    if name in ("rand", "randn"):
-        parts = parts[: 1 if split(args[1])[0] == "none" else 2]
-    if name == "norm":
-        return _fenced(parts[0], r"\|", r"\|") + index
-    return rf"\operatorname{{{plain(_TITLES.get(name, name))}}}{index}{_fenced(', '.join(parts))}"
+def _character(letter: str) -> str:
+    bare, accents = accented(letter)
+    if bare in _SIGNS:
+        tex = _SIGNS[bare]
+    elif bare.isascii() and bare.isprintable():
+        tex = bare if bare.isalnum() else f"{{{bare}}}"
+    elif len(bare) == 1 and (name := greek_name(bare)):
+        tex = f"{{\\{name}}}"
+    elif bare in tuple("ßæœøÆŒØłŁ"):
+        tex = rf"\text{{{bare}}}"
+    else:
+        return "".join(rf"\langle U{{+}}{ord(c):04X}\rangle " for c in letter)
+    for accent in accents:
+        tex = f"\\{accent}{{{tex}}}"
+    return tex
 
 
-def _rows(block: Block, depth: int) -> Iterator[str]:
-    lead = "& " + r"\quad " * depth
-    for statement in block:
-        match statement:
-            case Equation(target=target) if target == SKIP:
-                yield rf"{lead}\textbf{{skip this step}}"
-            case Equation(target=target, value=value, whole=None):
-                names = ", ".join(map(_symbol, display_name(target).split(", ")))
-                yield rf"{lead}{names} \leftarrow {expression_latex(value)}"
-            case Choice(test=test, then=then, otherwise=otherwise) if assigned(
-                (statement,)
-            ):
-                yield rf"{lead}\textbf{{if }} {expression_latex(test)}:"
-                yield from _rows(then, depth + 1)
-                if assigned(otherwise):
-                    yield rf"{lead}\textbf{{else}}:"
-                    yield from _rows(otherwise, depth + 1)
-            case Repeat(index=index, count=count, body=body):
-                yield rf"{lead}\textbf{{for }} 0 \le {_symbol(index)} < {expression_latex(count)}:"
-                yield from _rows(body, depth + 1)
+def word(text: str, font: str = "mathrm") -> str:
+    """`text` letter for letter. A long one is in pieces, between which a line may end."""
+    characters = list(map(_character, letters(text)))
+    is_long = sum(map(width, characters)) > _LONG
+    pieces, size = [""], 0.0
+    for tex in characters:
+        is_gap = pieces[-1].endswith(("_", " "))
+        if is_long and size > (_LONG / 2 if is_gap else _LONG * 2 / 3):
+            pieces, size = [*pieces, ""], 0
+        pieces[-1] += tex
+        size += width(tex)
+    return WEAK_BREAK.join(f"\\{font}{{{piece}}}" for piece in pieces)
 
 
-def block_latex(block: Block) -> str:
-    """The equations of `block`, without its asserts. It needs `amsmath`."""
-    rows = " \\\\\n".join(_rows(block, 0))
-    return f"\\begin{{align*}}\n{rows}\n\\end{{align*}}"
+def number(value: float) -> str:
+    """With all the digits that tell it from its neighbours."""
+    if value != value:
+        return r"\mathrm{NaN}"
+    if value < 0:
+        return "-" + number(-value)
+    if value == math.inf:
+        return r"\infty"
+    text = repr(value).removesuffix(".0")
+    if len(text) > 8 and math.frexp(value)[0] == 0.5 and value == 2.0 ** (power := math.frexp(value)[1] - 1):
+        return f"2^{{{power}}}"
+    if re.fullmatch("100000+", text):
+        return f"10^{{{len(text) - 1}}}"
+    digits, _, exponent = text.partition("e")
+    if not exponent:
+        return text
+    return ("" if digits == "1" else rf"{digits} \cdot ") + f"10^{{{int(exponent)}}}"
+
+
+def comment(text: str) -> str:
+    return "% " + "".join(c for c in " ".join(text.split()) if c.isprintable())
+
+
+def width(tex: str) -> float:
+    """A rough measure in points, at 10 pt. A fraction counts as if it were on one line."""
+    signs = len(re.findall(r" [-+=<>] | \\(?:gets|[lgn]e|odot|cdot|times|bmod) ", tex))
+    tex = re.sub(r"\\(?:math\w\w|text\w*|operatorname|frac|left|right|hat|begin\{\w+\}|end\{\w+\})", "", tex)
+    tex = re.sub(rf"[\s{{}}^{BREAK}{WEAK_BREAK}]|(?<!\\)_", "", re.sub(r"\\[A-Za-z]+", "x", tex))
+    return 5.0 * len(tex.replace("\\", "")) + 7 * signs + 3 * len(re.findall("[A-Zmw]", tex))
+
+
+def unbroken(tex: str) -> str:
+    return tex.replace(BREAK, "").replace(WEAK_BREAK, "")

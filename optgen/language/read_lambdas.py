@@ -12,7 +12,7 @@ from optgen.errors import SpecError, suggestion
 from optgen.language.expressions import call, literal, split
 from optgen.language.program import Block, Choice, Equation
 from optgen.language.read_expressions import Argument
-from optgen.language.read_statements import StatementReader
+from optgen.language.read_statements import MakeReader, StatementReader
 from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
 
@@ -23,11 +23,12 @@ def read_function(
     written: ast.expr,
     visible: dict[str, Expr],
     budget: Budget,
+    make_reader: MakeReader = StatementReader,
 ) -> Expr:
     """The value of `function`, which is in the declaration `written`, or is named there.
     It may ask for the `visible` names."""
     node = _lambda_in(written, function)
-    reader = StatementReader(Scope(source, node or written), budget)
+    reader = make_reader(Scope(source, node or written), budget)
     given: dict[str, Argument] = {}
     with reader.located(node or written):
         for name, argument in inspect.signature(

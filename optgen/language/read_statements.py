@@ -368,6 +368,10 @@ class StatementReader(ExpressionReader):
         self._result = result
 
 
+MakeReader = Callable[[Scope, Budget], StatementReader]
+"""`explain` has a reader of its own, which leaves helpers and loops as they were written."""
+
+
 def _is_compound(meaning: Argument) -> bool:
     if isinstance(meaning, Outer) or split(meaning)[0] == "parts":
         return False

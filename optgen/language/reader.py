@@ -39,18 +39,20 @@ from optgen.language.program import (
     with_expression,
 )
 from optgen.language.read_signature import Signature, plain_constant
-from optgen.language.read_statements import StatementReader
+from optgen.language.read_statements import MakeReader, StatementReader
 from optgen.language.scope import Budget, Scope
 from optgen.language.source import Source
 from optgen.runtime.core.keywords import KEYWORDS, TORCH_KEYWORDS
 
 
-def read_spec(definition: Definition | Program) -> Program:
+def read_spec(
+    definition: Definition | Program, make_reader: MakeReader = StatementReader
+) -> Program:
     """The equations of `definition`, or a `SpecError` that points at its mistake."""
     if isinstance(definition, Program):
         return definition
     with limits.deep_recursion():
-        reader = _SpecReader(definition)
+        reader = _SpecReader(definition, make_reader)
         try:
             return reader.program()
         except SpecError as error:
@@ -66,8 +68,8 @@ def _names_in(tree: ast.AST) -> list[str]:
 
 
 class _SpecReader:
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, make_reader: MakeReader) -> None:
+        self.definition, self.make_reader = definition, make_reader
         sources = [definition.source, *(patch.source for patch in definition.patches)]
         self.budget = Budget(
             shown={name for s in sources for name in _names_in(s.tree)}
@@ -196,7 +198,7 @@ class _SpecReader:
             self._add_input(passed)
         self.meanings = signature.names() | self.meanings
         scope.bound |= {name: self.meanings[name] for name in signature.names()}
-        reader = StatementReader(scope, self.budget)
+        reader = self.make_reader(scope, self.budget)
         block = reader.body(signature.tree.body)
         for name, parts in reader.unpacked.items():
             if name in self.hyperparameters and all(map(str.isidentifier, parts)):
@@ -347,7 +349,7 @@ class _SpecReader:
                     arg, f"a method may take {', '.join(allowed)}, but not `{arg.arg}`"
                 )
             scope.bound[arg.arg] = sympy.Symbol(arg.arg)
-        body = StatementReader(scope, self.budget).body(tree.body)
+        body = self.make_reader(scope, self.budget).body(tree.body)
         return Method(tree.name, docstring(source), body)
 
     def _check_use(self, methods: tuple[Method, ...]) -> None:

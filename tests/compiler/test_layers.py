@@ -11,8 +11,9 @@ LAYERS = """runtime templates errors limits operations kernel_text runtime_index
 backends output pickling compiler specs targets package optim checking explaining
 measuring cli __main__ frozen""".split()
 """A module may import from its own layer and from those before it."""
-LAZY = {("spec", "compiler"), ("pickling", "compiler")}
-"""`Spec.build` and an opened pickle reach the compiler when they are called."""
+LAZY = {("spec", x) for x in ("compiler", "checking", "explaining")}
+LAZY |= {("pickling", "compiler")}
+"""A spec's methods and an opened pickle reach these layers when they are called."""
 
 
 def imports(path):
