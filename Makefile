@@ -6,7 +6,7 @@ PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 C_FILES = $(wildcard optgen/templates/c/*.[ch] tests/devices/*.c)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross resolve lint format bench bench-all
+.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross typeset resolve lint format bench bench-all
 
 # Targets share the environment and generated/, and the long ones use every core anyway.
 .NOTPARALLEL:
@@ -74,6 +74,10 @@ sanitize: $(VENV)/.tests
 # On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user gcc-mingw-w64-x86-64 wine
 test-cross: $(VENV)/.tests
 	$(BIN)/pytest tests/devices/cross.py $(ARGS)
+
+# On Debian: apt-get install --no-install-recommends texlive-latex-base
+typeset: $(VENV)/.tests
+	$(BIN)/python -m tests.explaining.typeset $(SPECS)
 
 # Several GB for each version.
 TORCH_VERSIONS ?= 2.11.0 2.16.0

@@ -240,6 +240,8 @@ def patch(
     @without_our_frames
     def define(function: Any) -> PatchSpec:
         source = Source.of(function)
-        return PatchSpec(source, after, taken, str(paper), tuple(methods), bool(discards))
+        return PatchSpec(
+            source, after, taken, str(paper), tuple(methods), bool(discards)
+        )
 
     return define

@@ -64,7 +64,9 @@ def _implementations(only: Any) -> tuple[str, ...]:
     names = tuple(only if listed else map(str.strip, str(only).split(",")))
     for name in names or [only]:
         if name not in IMPLEMENTATIONS:
-            raise OptgenError(f"only: {name!r} is not one of {', '.join(IMPLEMENTATIONS)}")
+            raise OptgenError(
+                f"only: {name!r} is not one of {', '.join(IMPLEMENTATIONS)}"
+            )
     return names
 
 
@@ -104,7 +106,9 @@ def _subject(against: Any) -> tuple[Any, str]:
     if isinstance(against, str):
         return import_class(against), against
     if isinstance(against, Definition):
-        raise OptgenError(f"against: {against.name} is a spec; give `{against.name}.build()`")
+        raise OptgenError(
+            f"against: {against.name} is a spec; give `{against.name}.build()`"
+        )
     if not callable(against):
         raise OptgenError(
             f"against: give a class or its dotted name, not a {type(against).__name__}"
@@ -122,7 +126,9 @@ def _for_class(algorithms: list[Algorithm], dotted: str) -> list[Algorithm]:
     return named or algorithms
 
 
-def _request(program: Program, settings: Settings, options: Options, shapes: list[Shape]) -> Request:
+def _request(
+    program: Program, settings: Settings, options: Options, shapes: list[Shape]
+) -> Request:
     """Settings that the equations do not see go to the constructor only."""
     defaults = declared_settings(program)
     for key, value in settings.items():
@@ -137,7 +143,9 @@ def _request(program: Program, settings: Settings, options: Options, shapes: lis
             raise OptgenError(f"cannot set {key}: {error}") from None
     pinned = {key: value for key, value in settings.items() if key in defaults}
     keywords = {key: value for key, value in settings.items() if key not in pinned}
-    return Request(shapes, pinned, keywords, options.steps, options.samples, options.seed)
+    return Request(
+        shapes, pinned, keywords, options.steps, options.samples, options.seed
+    )
 
 
 def _findings(specs: Sequence[Definition], options: Options) -> Iterator[str | Report]:
@@ -153,7 +161,9 @@ def _findings(specs: Sequence[Definition], options: Options) -> Iterator[str | R
         algorithms = _for_class(algorithms, label)
     runs = [
         (algorithm, _request(algorithm.program, settings, options, shapes))
-        for algorithm, settings in itertools.product(algorithms, _alternatives(options.settings))
+        for algorithm, settings in itertools.product(
+            algorithms, _alternatives(options.settings)
+        )
     ]
     layout = (
         AUDITED_DTYPES if cls else DTYPES,
@@ -168,7 +178,9 @@ def _findings(specs: Sequence[Definition], options: Options) -> Iterator[str | R
             report = audit(algorithm, cls, label, request, only)
         else:
             names = only or IMPLEMENTATIONS
-            report = verify(algorithm, request, names, options.compile_all, options.plain)
+            report = verify(
+                algorithm, request, names, options.compile_all, options.plain
+            )
         yield report
         yield "\n".join(report.lines(*layout))
 

@@ -30,4 +30,11 @@ def mistake(spec: Equations) -> str | None:
 
 def equations(spec: Equations) -> str | None:
     """None for one with a mistake, so that the notebook shows that in their place."""
-    return None if mistake(spec) else for_notebook(listing_of(spec, {}))
+    if mistake(spec):
+        return None
+    try:
+        return for_notebook(listing_of(spec, {}))
+    except Exception:
+        if isinstance(spec, Definition):
+            raise
+        return None  # A patch's other mistakes are found only once it is in a spec.

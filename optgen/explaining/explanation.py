@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from optgen.errors import OptgenError
@@ -12,7 +11,7 @@ from optgen.explaining.layout import for_notebook, for_paper
 from optgen.explaining.listing import Listing
 from optgen.explaining.pruning import pruned
 from optgen.explaining.reading import Equations, read_program
-from optgen.explaining.settings import check_keys, checked, described
+from optgen.explaining.settings import check_keys, checked
 from optgen.ir.algorithm import lower
 from optgen.language.declarations import Patch
 from optgen.language.latex import word
@@ -29,7 +28,9 @@ class Latex(str):
 class Explanation:
     """Its `str` is what `optgen explain` prints, and a notebook shows it typeset."""
 
-    def __init__(self, spec: Equations, settings: Mapping[str, Any], defaults: bool) -> None:
+    def __init__(
+        self, spec: Equations, settings: Mapping[str, Any], defaults: bool
+    ) -> None:
         self._spec, program = spec, read_program(spec)
         self._credit = [program.conventions.paper] * bool(program.conventions.paper)
         self._costs: list[str] = []
@@ -68,7 +69,10 @@ def _as_prose(piece: str) -> str:
 
 
 def explain(
-    spec: Equations, settings: Mapping[str, Any] | None, more: Mapping[str, Any], defaults: bool
+    spec: Equations,
+    settings: Mapping[str, Any] | None,
+    more: Mapping[str, Any],
+    defaults: bool,
 ) -> Explanation:
     if not isinstance(settings, Mapping | None):
         raise OptgenError(f"settings: {settings!r} is not a dict")

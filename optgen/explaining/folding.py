@@ -39,7 +39,9 @@ def _nesting(value: Any) -> int:
         return 0
     if value and all(isinstance(x, int | float) for x in value):
         return 1
-    is_table = value and all(_nesting(x) == 1 and len(x) == len(value[0]) for x in value)
+    is_table = value and all(
+        _nesting(x) == 1 and len(x) == len(value[0]) for x in value
+    )
     return 2 if is_table else -1
 
 
@@ -105,7 +107,9 @@ class Folder:
     switches: Collection[str]
     """The names that are true or false."""
 
-    def folded(self, expr: Expr, known: Knowledge, is_test: bool = False) -> tuple[Expr, Any]:
+    def folded(
+        self, expr: Expr, known: Knowledge, is_test: bool = False
+    ) -> tuple[Expr, Any]:
         """The simpler expression, and its value or `UNKNOWN`."""
         expr, value = self._folded(expr, known, is_test)
         if value is UNKNOWN or is_constant(expr):
@@ -117,7 +121,9 @@ class Folder:
         op, args = parts(expr)
         if op == "symbol":
             if expr.name in known.copies:
-                return self._folded(known.copies[expr.name], Knowledge(known.values), is_test)
+                return self._folded(
+                    known.copies[expr.name], Knowledge(known.values), is_test
+                )
             return expr, known.values.get(expr.name, UNKNOWN)
         if op in CONSTANTS:
             return expr, python_value(expr)
@@ -178,7 +184,9 @@ class Folder:
             return literal(decisive), decisive
         if not rest:
             return literal(not decisive), not decisive
-        is_truth = op_of(rest[0]) in TESTS or getattr(rest[0], "name", "") in self.switches
+        is_truth = (
+            op_of(rest[0]) in TESTS or getattr(rest[0], "name", "") in self.switches
+        )
         if answers == [not decisive] and (is_test or is_truth):
             return rest[0], UNKNOWN
         return rebuilt(expr, [x for x, _ in pairs]), UNKNOWN

@@ -66,12 +66,16 @@ def fenced(inner: Tex, left: str = "(", right: str = ")") -> Tex:
 
 
 def listed(items: Sequence[Tex]) -> Tex:
-    return Tex(f", {BREAK}".join(x.text for x in items), CHOICE, any(x.is_tall for x in items))
+    return Tex(
+        f", {BREAK}".join(x.text for x in items), CHOICE, any(x.is_tall for x in items)
+    )
 
 
 def _between(left: Tex, sign: str, right: Tex, strength: int) -> Tex:
     is_word = strength >= EACH and (left.is_word or right.is_word)
-    return Tex(left.text + sign + right.text, strength, left.is_tall or right.is_tall, is_word)
+    return Tex(
+        left.text + sign + right.text, strength, left.is_tall or right.is_tall, is_word
+    )
 
 
 def _at_least(tex: Tex, strength: int) -> Tex:
@@ -90,14 +94,22 @@ def constant(value: Any) -> Tex:
         return Tex(rf"\text{{“}}{word(value)}\text{{”}}", is_word=True)
     if isinstance(value, tuple):
         inner = listed([constant(x) for x in value])
-        return _table(value) or fenced(inner._replace(text=inner.text + "," * (len(value) == 1)))
+        return _table(value) or fenced(
+            inner._replace(text=inner.text + "," * (len(value) == 1))
+        )
     text = number(value)
-    strength = SUM if text[0] == "-" else PRODUCT if "cdot" in text else POWER if "^" in text else ATOM
+    strength = (
+        SUM
+        if text[0] == "-"
+        else PRODUCT if "cdot" in text else POWER if "^" in text else ATOM
+    )
     return Tex(text, strength)
 
 
 def _table(rows: tuple[Any, ...]) -> Tex | None:
-    if not 1 < len(rows) <= 16 or not all(isinstance(x, tuple) and 0 < len(x) == len(rows[0]) <= 8 for x in rows):
+    if not 1 < len(rows) <= 16 or not all(
+        isinstance(x, tuple) and 0 < len(x) == len(rows[0]) <= 8 for x in rows
+    ):
         return None
     if not all(type(x) in (int, float) for row in rows for x in row):
         return None
@@ -127,9 +139,13 @@ class Formulas:
         cases = []
         while op_of(expr) == "where":
             test, chosen, expr = parts(expr)[1]
-            cases.append((self.tex(chosen, True), rf"\text{{if }} {self.tex(test, True).text}"))
+            cases.append(
+                (self.tex(chosen, True), rf"\text{{if }} {self.tex(test, True).text}")
+            )
         if not cases:
-            return fenced(self.tex(expr)) if op_of(expr) in COMPARISONS else self.tex(expr)
+            return (
+                fenced(self.tex(expr)) if op_of(expr) in COMPARISONS else self.tex(expr)
+            )
         cases.append((self.tex(expr, True), r"\text{otherwise}"))
         size = max(width(x.text) for x, _ in cases) + max(width(x) for _, x in cases)
         if size > 1.15 * WIDEST or len(cases) > 8 or any(x.is_tall for x, _ in cases):
@@ -157,7 +173,9 @@ class Formulas:
         if op in CONSTANTS or op == "tuple" and is_constant(expr):
             return constant(python_value(expr))
         if op in ("add", "sub"):
-            left, right = self.value(args[0], flat, SUM), self.value(args[1], flat, EACH)
+            left, right = self.value(args[0], flat, SUM), self.value(
+                args[1], flat, EACH
+            )
             return _between(left, f" {_SIGNS[op]} {BREAK}", right, SUM)
         if op == "neg":
             inner = self.value(args[0], flat, EACH)
@@ -196,7 +214,12 @@ class Formulas:
             left = fenced(left) if left.strength == SLASH else left
             return _between(left, rf" \odot {BREAK}", right, EACH)
         self.used.add(op)
-        is_signed = (a.is_Float or a.is_Integer) and a < 0 or op_of(a) == "neg" and parts(a)[1][0].is_Symbol
+        is_signed = (
+            (a.is_Float or a.is_Integer)
+            and a < 0
+            or op_of(a) == "neg"
+            and parts(a)[1][0].is_Symbol
+        )
         left = self.value(a, flat, SUM if is_signed else PRODUCT)
         right = self.value(b, flat, POWER if op == "matmul" else PRODUCT)
         has_dot = left.is_word or right.is_word or right.text[0].isdigit()
@@ -207,7 +230,9 @@ class Formulas:
         above, below = self.value(a, True, OR), self.value(b, True, OR)
         if not flat and max(width(above.text), width(below.text)) <= WIDEST:
             return Tex(unbroken(rf"\frac{{{above.text}}}{{{below.text}}}"), POWER, True)
-        return _between(_at_least(above, PRODUCT), f" / {BREAK}", _at_least(below, POWER), SLASH)
+        return _between(
+            _at_least(above, PRODUCT), f" / {BREAK}", _at_least(below, POWER), SLASH
+        )
 
     def _power(self, op: str, args: tuple[Expr, ...], flat: bool) -> Tex:
         if op == "pow" and args[1] == -1:  # It is no matrix's inverse.
@@ -239,12 +264,25 @@ class Formulas:
             head = _between(chosen, keyword("if"), test, CHOICE)
             return _between(head, keyword("else"), self.tex(args[2], flat), CHOICE)
         (first, lower), (second, upper) = map(parts, args)
-        if op == "logical_and" and {first, second} <= {"lt", "le"} and lower[1] == upper[0]:
+        if (
+            op == "logical_and"
+            and {first, second} <= {"lt", "le"}
+            and lower[1] == upper[0]
+        ):
             sign = f" {_SIGNS[second]} {WEAK_BREAK}"
-            return _between(self.tex(args[0], flat), sign, self.value(upper[1], flat, MOD), TEST)
+            return _between(
+                self.tex(args[0], flat), sign, self.value(upper[1], flat, MOD), TEST
+            )
         # `and` within `or` is bracketed, as not every reader knows which comes first.
-        left, right = (_at_least(self.tex(x, flat), OR if op_of(x) == op else NOT) for x in args)
-        return _between(left, keyword(op.removeprefix("logical_")), right, OR if op == "logical_or" else AND)
+        left, right = (
+            _at_least(self.tex(x, flat), OR if op_of(x) == op else NOT) for x in args
+        )
+        return _between(
+            left,
+            keyword(op.removeprefix("logical_")),
+            right,
+            OR if op == "logical_or" else AND,
+        )
 
     def _item(self, expr: Expr, flat: bool) -> Tex:
         op, (whole, index, *_) = parts(expr)
@@ -254,7 +292,9 @@ class Formulas:
         if is_size(expr) and width(place.text) <= _SHORT:
             self.used.add("size")
             text = unbroken(place.text)
-            return Tex(f"{self.size_letter}_{text if len(text) == 1 else f'{{{text}}}'}")
+            return Tex(
+                f"{self.size_letter}_{text if len(text) == 1 else f'{{{text}}}'}"
+            )
         self.used.add("item")
         left, right = self.value(whole, flat, ATOM), fenced(place, "[", "]")
         return _between(left, "", right, ATOM)._replace(is_word=False)
@@ -266,7 +306,11 @@ class Formulas:
             scope = "group" if python_value(over) == "group" else "all"
             self.used.add(scope)
             below = word(scope)
-        elif op == "norm" and is_constant(dim) and python_value(dim) in ((-1, -2), (-2, -1)):
+        elif (
+            op == "norm"
+            and is_constant(dim)
+            and python_value(dim) in ((-1, -2), (-2, -1))
+        ):
             below = r"\mathrm{F}"
         elif op_of(dim) == "text":
             self.used.add("unit")
@@ -281,7 +325,9 @@ class Formulas:
             tex = fenced(inner, *_FENCES[op])
             return tex._replace(text=tex.text + below)
         # `\max` would set the index underneath, as if it named a set to range over.
-        title = self._operator(op) + (r"\nolimits" if below and op in _KNOWN_TO_TEX else "")
+        title = self._operator(op) + (
+            r"\nolimits" if below and op in _KNOWN_TO_TEX else ""
+        )
         tex = fenced(inner)
         return tex._replace(text=title + below + tex.text)
 
@@ -316,11 +362,14 @@ class Formulas:
         elif op == "reshape" and _keeps_rows(args[1]):
             op, args = "mat", args[:1]
         self.used.add(op)
-        inner = listed([self.tex(x, flat) for x in args])
+        items = [self.tex(x, flat) for x in args]
+        inner = listed([_at_least(x, OR) for x in items] if items[1:] else items)
         if op == "tuple":
             return fenced(inner._replace(text=inner.text + "," * (len(args) == 1)))
         tex = fenced(inner)
-        return tex._replace(text=(self.functions.get(op) or self._operator(op)) + tex.text)
+        return tex._replace(
+            text=(self.functions.get(op) or self._operator(op)) + tex.text
+        )
 
 
 def _keeps_rows(sizes: Expr) -> bool:

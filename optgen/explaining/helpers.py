@@ -6,22 +6,30 @@ from dataclasses import replace
 
 from sympy import Expr
 
-from optgen.explaining.trees import WHOLE
 from optgen.explaining.outline import NOWHERE, Function, Outline
 from optgen.explaining.pruning import needed
 from optgen.explaining.trees import (
+    WHOLE,
     is_atom,
     is_constant,
     length,
     names,
-    nodes,
     nodes_in,
     op_of,
     parts,
     substituted,
 )
 from optgen.language.expressions import call
-from optgen.language.program import Block, Choice, Equation, Repeat, Statement, assigned, rewritten, walk
+from optgen.language.program import (
+    Block,
+    Choice,
+    Equation,
+    Repeat,
+    Statement,
+    assigned,
+    rewritten,
+    walk,
+)
 
 _TINY, _SHORT = 5, 25
 """Operations and atoms of a formula that is written out at each call, or at its only one."""
@@ -48,18 +56,22 @@ def specialised(outline: Outline) -> Outline:
     at every call."""
     calls = [x for x in map(parts, outline.nodes()) if x[0] in outline.functions]
     everywhere = {WHOLE.name, *outline.arguments}
-    functions, kept = dict(outline.functions), {}
+    functions, kept = dict(outline.functions), dict[str, list[int]]()
     for op, function in outline.functions.items():
         used, opening, kept[op] = needed(function.body, {function.result})[1], [], []
         for place, name in enumerate(function.parameters):
             value, *others = {args[place] for called, args in calls if called == op}
-            is_plain = is_constant(value) or is_atom(value) and {*names(value)} <= everywhere
+            is_plain = (
+                is_constant(value) or is_atom(value) and {*names(value)} <= everywhere
+            )
             if name in used and (others or not is_plain):
                 kept[op].append(place)
             elif name in used:
                 opening.append(Equation(name, value, NOWHERE, implied=True))
         parameters = tuple(function.parameters[place] for place in kept[op])
-        functions[op] = replace(function, parameters=parameters, body=(*opening, *function.body))
+        functions[op] = replace(
+            function, parameters=parameters, body=(*opening, *function.body)
+        )
 
     def shortened(node: Expr) -> Expr:
         op, args = parts(node)
@@ -76,7 +88,10 @@ def with_small_ones_inlined(outline: Outline) -> Outline:
         match function := outline.functions.get(op):
             case Function(body=[Equation(value=formula)]):
                 values = dict(zip(function.parameters, args, strict=True))
-                repeats = any(names(formula).count(k) > 1 and not is_atom(x) for k, x in values.items())
+                repeats = any(
+                    names(formula).count(k) > 1 and not is_atom(x)
+                    for k, x in values.items()
+                )
                 is_sizes = op_of(formula) == "tuple" and not args
                 is_small = length(formula) <= (_SHORT if calls[op] == 1 else _TINY)
                 if (is_small or is_sizes) and not repeats:
@@ -90,10 +105,15 @@ def with_small_ones_inlined(outline: Outline) -> Outline:
     def as_statements(block: Block) -> Iterator[Statement]:
         for statement in block:
             if isinstance(statement, Choice):
-                then, otherwise = (tuple(as_statements(x)) for x in (statement.then, statement.otherwise))
+                then, otherwise = (
+                    tuple(as_statements(x))
+                    for x in (statement.then, statement.otherwise)
+                )
                 statement = replace(statement, then=then, otherwise=otherwise)
             elif isinstance(statement, Repeat):
-                statement = replace(statement, body=tuple(as_statements(statement.body)))
+                statement = replace(
+                    statement, body=tuple(as_statements(statement.body))
+                )
             elif isinstance(statement, Equation):
                 op, args = parts(statement.value)
                 function = outline.functions.get(op)
@@ -110,7 +130,11 @@ def with_small_ones_inlined(outline: Outline) -> Outline:
 def _is_brief(function: Function) -> bool:
     """One that assigns a parameter would leave a second name for the caller's value."""
     statements = list(walk(function.body))
-    results = [s.value for s in statements if isinstance(s, Equation) and s.target == function.result]
+    results = [
+        s.value
+        for s in statements
+        if isinstance(s, Equation) and s.target == function.result
+    ]
     return (
         len(statements) <= _FEW
         and {*function.parameters}.isdisjoint(assigned(function.body))

@@ -9,7 +9,16 @@ from optgen.explaining.outline import NOWHERE, STEP, Function, Outline, old
 from optgen.explaining.trees import CONSTANTS, FACTS, op_of, parts
 from optgen.language.declarations import Shared, State
 from optgen.language.printing import REDUCTIONS
-from optgen.language.program import Block, Choice, Equation, Passed, Program, Repeat, assigned, walk
+from optgen.language.program import (
+    Block,
+    Choice,
+    Equation,
+    Passed,
+    Program,
+    Repeat,
+    assigned,
+    walk,
+)
 from optgen.operations import MATRIX_OPERATIONS
 
 NUMBER = "a number, a switch or a table of them"
@@ -51,7 +60,9 @@ class Kinds:
         functions: Mapping[str, Function],
     ) -> None:
         self._names, self._functions = {**given, **stored}, functions
-        flows = [x for block in blocks for x in self._flows(block) if x[0] not in stored]
+        flows = [
+            x for block in blocks for x in self._flows(block) if x[0] not in stored
+        ]
         before = None
         while self._names != before:
             before = dict(self._names)
@@ -124,7 +135,11 @@ def kinds_of_outline(outline: Outline) -> Kinds:
     given: dict[str, Kind] = {
         name: NUMBER if name in _USUAL_NUMBERS else ANY for name in outline.borrowed
     }
-    numbers = (STEP.name, *outline.arguments, *(s.index for s in outline.starts if s.index))
+    numbers = (
+        STEP.name,
+        *outline.arguments,
+        *(s.index for s in outline.starts if s.index),
+    )
     given |= _inputs(outline.grad, outline.inputs) | dict.fromkeys(numbers, NUMBER)
     stored = {start.name: _declared(start.declared) for start in outline.starts}
     stored[outline.param] = FULL

@@ -10,10 +10,10 @@ from optgen.language.latex import BREAK, FOREIGN, WEAK_BREAK, comment, unbroken,
 _FORMULA = re.compile(r"(?<!\\)\$((?:\\.|[^$\\])*)\$")
 _COLUMN = 170
 """Points in a formula that fits any column, and so needs no advice on breaking it."""
-_SCREEN = 480
+_SCREEN = 430
 """Points in a line of a notebook."""
 _OPENING = r"""\begingroup
-\par\vskip 0pt plus 0.3\vsize\penalty-100\vskip\bigskipamount\vskip 0pt plus -0.3\vsize
+\par\vskip 0pt plus 0.15\vsize\penalty-100\vskip\bigskipamount\vskip 0pt plus -0.15\vsize
 \raggedright\parskip=2pt \lineskip=1pt \lineskiplimit=1pt
 \relpenalty=3000 \binoppenalty=2000 \interlinepenalty=9999
 \setcounter{enumiv}{0}
@@ -24,7 +24,9 @@ _OPENING = r"""\begingroup
 
 
 def _for_tex(formula: str) -> str:
-    formula = formula.replace(r"\text{“}", r"\text{``}").replace(r"\text{”}", r"\text{''}")
+    formula = formula.replace(r"\text{“}", r"\text{``}").replace(
+        r"\text{”}", r"\text{''}"
+    )
     if width(formula) <= _COLUMN:
         return unbroken(formula)
     return formula.replace(BREAK, r"\allowbreak ").replace(WEAK_BREAK, r"\penalty700 ")
@@ -51,12 +53,16 @@ def for_paper(listing: Listing, remarks: Iterable[str] = ()) -> str:
         rf"\noindent\textbf{{Algorithm}} ${_for_tex(listing.title)}$ \Rule",
     ]
     for heading, text in listing.preamble:
-        lines.append(rf"\hangindent=1em \textbf{{{heading}:}} {_prose_for_tex(text)} \par\nobreak")
+        lines.append(
+            rf"\hangindent=1em \textbf{{{heading}:}} {_prose_for_tex(text)} \par\nobreak"
+        )
     for rows in listing.procedures:
         lines += [r"\par\smallskip", *_tex_rows(rows)]
     lines.append(r"\Rule")
     if listing.notes:
-        lines.append(rf"{{\footnotesize\interlinepenalty=0 {_prose_for_tex(listing.notes)} \par}}")
+        lines.append(
+            rf"{{\footnotesize\interlinepenalty=0 {_prose_for_tex(listing.notes)} \par}}"
+        )
     return "\n".join([*lines, r"\endgroup\bigskip", *map(comment, remarks)])
 
 
@@ -76,18 +82,26 @@ def _as_math(prose: str) -> str:
     pieces = _FORMULA.split(prose)
     for place in range(0, len(pieces), 2):
         words = re.findall(r"\S+ ?| ", pieces[place])
-        pieces[place] = "".join(rf"\text{{{x.replace('~', ' ')}}}" + BREAK * x.endswith(" ") for x in words)
+        pieces[place] = "".join(
+            rf"\text{{{x.replace('~', ' ')}}}" + BREAK * x.endswith(" ") for x in words
+        )
     return "".join(pieces)
 
 
 def _glyph(match: re.Match[str]) -> str:
     character = chr(int(match[1], 16))
-    return rf"\text{{{character}}}" if unicodedata.category(character)[0] == "L" else match[0]
+    return (
+        rf"\text{{{character}}}"
+        if unicodedata.category(character)[0] == "L"
+        else match[0]
+    )
 
 
 def for_notebook(listing: Listing, remarks: Iterable[str] = ()) -> str:
     """One formula, for MathJax or KaTeX. `remarks` are prose."""
-    heads = [rf"\textbf{{{k}: }}{_as_math(text)}" for k, text in listing.preamble]
+    heads = [
+        rf"\textbf{{{k}}}\text{{: }}{_as_math(text)}" for k, text in listing.preamble
+    ]
     notes = [_as_math(text) for text in (listing.notes, *remarks) if text]
     sections = [
         [Row(0, text) for text in (listing.title, *heads)],
@@ -95,13 +109,19 @@ def for_notebook(listing: Listing, remarks: Iterable[str] = ()) -> str:
         [Row(0, text) for text in notes],
     ]
     body = " \\\\[1ex]\n".join(
-        " \\\\\n".join(f"& {line}" for row in rows for line in _wrapped(row.tex, row.depth))
+        " \\\\\n".join(
+            f"& {line}" for row in rows for line in _wrapped(row.tex, row.depth)
+        )
         for rows in sections
         if rows
     )
     body = FOREIGN.sub(_glyph, unbroken(body))
     while (joined := re.sub(r"(\\text\{[^{}]* )\}\\text\{", r"\1", body)) != body:
         body = joined
-    # MathJax expands `\bmod` as a macro, which it refuses within a long formula.
+    # MathJax expands these three as macros, which it refuses within a long formula.
+    body = re.sub(
+        r"\\textbf(\{.*?\})", lambda m: r"\mathbf" + m[1].replace(" ", r"\;"), body
+    )
+    body = re.sub(r"\\.", lambda m: r"\;" if m[0] == "\\ " else m[0], body)
     body = body.replace(r"\bmod", r"\mathbin{\mathrm{mod}}")
     return f"$\\displaystyle \\begin{{aligned}}\n{body}\n\\end{{aligned}}$"

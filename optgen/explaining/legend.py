@@ -20,7 +20,7 @@ _MEANINGS = {
     "fold": "$fold(y, i)$ makes a tensor again of such a matrix.",
     "blocks": "$blocks(x, s)$ is a stack of the blocks of size $s$, padded with zeros.",
     "unblocks": "$unblocks(y, s)$ joins them to a matrix of size $s$.",
-    "bands": "$bands(x, k)$ is a stack of blocks of whole rows: $k$ equal ones, or of the heights $k$.",
+    "bands": "$bands(x, k)$ is a stack of blocks of whole rows: $k$ equal ones, those of the heights $k$, or one for none.",
     "unbands": "$unbands(y, k)$ joins them again.",
     "eigh": "$eigh(x)$ gives the eigenvalues, rising, as a row, and the eigenvectors.",
     "qr": "$qr(x)$ gives the reduced factors.",
@@ -44,7 +44,11 @@ _MEANINGS = {
 
 
 def _sentence(text: str, param: str) -> str:
-    text = re.sub(r"\$(\w+)\(", lambda m: rf"$\operatorname{{{m[1].replace('_', chr(92) + '_')}}}(", text)
+    text = re.sub(
+        r"\$(\w+)\(",
+        lambda m: rf"$\operatorname{{{m[1].replace('_', chr(92) + '_')}}}(",
+        text,
+    )
     return text.replace("(THETA", f"({param}").replace("THETA", f"${param}$")
 
 

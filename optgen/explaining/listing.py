@@ -1,13 +1,20 @@
 """An outline as the lines of an algorithm, before they are laid out for a page or a screen."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sympy import Expr, Symbol
 
-from optgen.explaining.formulas import SUM, Formulas, Tex, constant, fenced, keyword, listed
+from optgen.explaining.formulas import (
+    SUM,
+    Formulas,
+    Tex,
+    constant,
+    fenced,
+    listed,
+)
 from optgen.explaining.legend import legend
 from optgen.explaining.notation import Notation
 from optgen.explaining.outline import Argument, Outline, Start, is_holder, label
@@ -16,13 +23,25 @@ from optgen.explaining.trees import is_part, names, nodes_in, op_of, parts
 from optgen.language.declarations import Shared
 from optgen.language.expressions import call, literal
 from optgen.language.latex import BREAK, WEAK_BREAK, word
-from optgen.language.program import REQUIRED, SKIP, Block, Choice, Equation, Repeat, Statement, assigned
+from optgen.language.program import (
+    REQUIRED,
+    SKIP,
+    Block,
+    Choice,
+    Equation,
+    Repeat,
+    assigned,
+)
 
 _IN_WORDS = {
     "lr": "learning rate", "learning_rate": "learning rate", "weight_decay": "weight decay",
     "momentum": "momentum",
 }  # fmt: skip
-_SHAPES = {"scalar": "one number", "row": "a number for each row", "column": "a number for each column"}
+_SHAPES = {
+    "scalar": "one number",
+    "row": "a number for each row",
+    "column": "a number for each column",
+}
 
 
 class Row(NamedTuple):
@@ -84,12 +103,20 @@ class _Rows:
             return 0, ""
         source, size = group[0].whole, group[0].size
         if is_held:
-            if source != Symbol(first.target) or self.readings[first.target] != len(group):
+            if source != Symbol(first.target) or self.readings[first.target] != len(
+                group
+            ):
                 return 0, ""
             source = first.value
-        left = [self.formulas.symbol(targets[i]) if i in targets else Tex(r"\_") for i in range(size)]
+        left = [
+            self.formulas.symbol(targets[i]) if i in targets else Tex(r"\_")
+            for i in range(size)
+        ]
         right = self.formulas.whole(source) or self.formulas.tex(source)
-        return is_held + len(targets), rf"{fenced(listed(left)).text} \gets {WEAK_BREAK}{right.text}"
+        return (
+            is_held + len(targets),
+            rf"{fenced(listed(left)).text} \gets {WEAK_BREAK}{right.text}",
+        )
 
     def _equation(self, equation: Equation, depth: int) -> Iterator[Row]:
         formulas, target, value = self.formulas, equation.target, equation.value
@@ -104,16 +131,24 @@ class _Rows:
         if right is None and not place and formulas.kinds.is_number(parts(value)[1][0]):
             test, chosen, other = parts(value)[1]
             arms = ((replace(equation, value=x),) for x in (chosen, other))
-            yield from self._choice(Choice(test, next(arms), next(arms), equation.position), depth, "if")
+            yield from self._choice(
+                Choice(test, next(arms), next(arms), equation.position), depth, "if"
+            )
             return
         text = (right or formulas.tex(value)).text
         if target == self.result:
             yield Row(depth, _lead("return") + WEAK_BREAK + text)
         else:
-            yield Row(depth, rf"{formulas.symbol(target, *place).text} \gets {WEAK_BREAK}{text}")
+            yield Row(
+                depth,
+                rf"{formulas.symbol(target, *place).text} \gets {WEAK_BREAK}{text}",
+            )
 
     def _choice(self, choice: Choice, depth: int, word: str) -> Iterator[Row]:
-        yield Row(depth, _lead(word) + self.formulas.tex(choice.test, True).text + _end("then"))
+        yield Row(
+            depth,
+            _lead(word) + self.formulas.tex(choice.test, True).text + _end("then"),
+        )
         yield from self._block(choice.then, depth + 1)
         match choice.otherwise:
             case [Choice() as chained]:
@@ -130,7 +165,11 @@ class _Rows:
             return rf"{_lead('for')}\text{{each dimension }} {index} \text{{ of }} {whole}{_end('do')}"
         op, args = parts(count)
         start, less = args if op == "sub" and args[1].is_Integer else (count, 0)
-        last = str(count - 1) if count.is_Integer else formulas.tex(call("sub", start, literal(less + 1)), True).text
+        last = (
+            str(count - 1)
+            if count.is_Integer
+            else formulas.tex(call("sub", start, literal(less + 1)), True).text
+        )
         return rf"{_lead('for')}{index} = 0, \ldots, {BREAK}{last}{_end('do')}"
 
 
@@ -162,8 +201,12 @@ def _group(block: Block) -> list[_Part]:
 def _argument(notation: Notation, name: str, argument: Argument) -> str:
     glyph = notation.symbols[name]
     words = "" if glyph.is_word else _IN_WORDS.get(label(name), "")
-    value = "" if argument.value is REQUIRED else f" = {WEAK_BREAK}{constant(argument.value).text}"
-    return f"{words}~${glyph.tex()}{value}$".lstrip("~")
+    value = (
+        ""
+        if argument.value is REQUIRED
+        else f" = {WEAK_BREAK}{constant(argument.value).text}"
+    )
+    return f"{words.replace(' ', '~')}~${glyph.tex()}{value}$".lstrip("~")
 
 
 def _start(formulas: Formulas, start: Start) -> str:
@@ -171,11 +214,19 @@ def _start(formulas: Formulas, start: Start) -> str:
     text = f"${formulas.symbol(start.name, *index).text} = {WEAK_BREAK}{formulas.tex(start.value, True).text}$"
     remarks = []
     if isinstance(start.declared, Shared):
-        remarks.append("one for each group" if start.declared.over == "group" else "one for the model")
+        remarks.append(
+            "one for each group"
+            if start.declared.over == "group"
+            else "one for the model"
+        )
     elif start.sizes is not None:
         op, sizes = parts(start.sizes)
         texts = [formulas.value(x, True, SUM + 1).text for x in sizes if op == "tuple"]
-        shape = rf" \times {BREAK}".join(texts) if len(texts) > 1 else formulas.tex(start.sizes, True).text
+        shape = (
+            rf" \times {BREAK}".join(texts)
+            if len(texts) > 1
+            else formulas.tex(start.sizes, True).text
+        )
         remarks.append(f"of shape ${shape}$")
     elif start.declared.shape:
         remarks.append(_SHAPES[start.declared.shape])
@@ -186,13 +237,18 @@ def _start(formulas: Formulas, start: Start) -> str:
 def _step(notation: Notation) -> list[Row]:
     outline, formulas = notation.outline, notation.in_step()
     rows = [
-        Row(1, rf"{_lead('receive')}{formulas.symbol(each.name).text}\ ({word(each.key)})")
+        Row(
+            1,
+            rf"{_lead('receive')}{formulas.symbol(each.name).text}\ ({word(each.key)})",
+        )
         for each in outline.inputs
     ]
     rows += _Rows(formulas, outline.body).rows
     if outline.after:
         return [Row(row.depth - 1, row.tex) for row in rows]
-    grad, weights = formulas.symbol(outline.grad).text, notation.symbols[outline.param].tex("t-1")
+    grad, weights = formulas.symbol(outline.grad).text, notation.symbols[
+        outline.param
+    ].tex("t-1")
     return [
         Row(0, rf"{_lead('for')}t = 1, 2, \ldots{_end('do')}"),
         Row(1, rf"{grad} \gets \nabla \mathcal{{L}}_t({weights})"),
@@ -229,7 +285,9 @@ def listing(outline: Outline) -> Listing:
     starts = [_start(notation.at_start(), start) for start in outline.starts]
     given = [f"weights ${notation.symbols[outline.param].tex('0')}$"]
     if outline.after:
-        given = [f"${notation.in_step().symbol(name).text}$" for name in outline.borrowed]
+        given = [
+            f"${notation.in_step().symbol(name).text}$" for name in outline.borrowed
+        ]
     if "size" in notation.used:
         size = notation.size_letter
         shape = rf"of shape ${size}_0 \times {size}_1 \times \cdots$"
@@ -238,10 +296,19 @@ def listing(outline: Outline) -> Listing:
         weights = f"${notation.symbols[outline.param].tex()}$"
         given[0] += f", with {weights} {shape}" if outline.after else f" {shape}"
     free, fixed = (
-        [_argument(notation, k, x) for k, x in outline.arguments.items() if x.is_fixed is wanted]
+        [
+            _argument(notation, k, x)
+            for k, x in outline.arguments.items()
+            if x.is_fixed is wanted
+        ]
         for wanted in (False, True)
     )
-    sections = {"Input": given, "Hyperparameters, with defaults": free, "Constants": fixed, "Initial values": starts}
+    sections = {
+        "Input": given,
+        "Hyperparameters, with defaults": free,
+        "Constants": fixed,
+        "Initial values": starts,
+    }
     title = word(outline.name, "mathbf")
     if outline.after:
         title += rf"\text{{, a patch after }} {BREAK}{word(outline.after, 'mathit')}"

@@ -6,12 +6,19 @@ from sympy import Symbol
 
 from optgen.explaining.formulas import ATOM, POWER, Formulas, Tex
 from optgen.explaining.kinds import FULL, kinds_of_outline
-from optgen.explaining.trees import WHOLE
 from optgen.explaining.outline import STEP, Function, Outline, label, present
 from optgen.explaining.symbols import Glyph, Symbols
-from optgen.explaining.trees import names, nodes_in, op_of
+from optgen.explaining.trees import WHOLE, names, nodes_in, op_of
 from optgen.language.latex import word
-from optgen.language.program import SKIP, Block, Equation, Repeat, assigned, expression_of, walk
+from optgen.language.program import (
+    SKIP,
+    Block,
+    Equation,
+    Repeat,
+    assigned,
+    expression_of,
+    walk,
+)
 
 
 def _names_in(block: Block) -> Iterator[str]:
@@ -32,12 +39,19 @@ class Notation:
     def __init__(self, outline: Outline) -> None:
         self.outline, self.kinds = outline, kinds_of_outline(outline)
         self.used: set[str] = set()
-        self.changing = {outline.param, *assigned(outline.body)} & outline.stored - {*outline.borrowed}
+        self.changing = {outline.param, *assigned(outline.body)} & outline.stored - {
+            *outline.borrowed
+        }
         self.titles = self._titles()
-        self._switches = {k for k, x in outline.arguments.items() if isinstance(x.value, bool | str)}
+        self._switches = {
+            k for k, x in outline.arguments.items() if isinstance(x.value, bool | str)
+        }
         self._timed = self._timed_names()
         everything = [name for block in outline.blocks() for name in _names_in(block)]
-        stems = {label(name).rstrip("0123456789").partition("_")[0] for name in (*everything, *outline.arguments, *outline.stored)}
+        stems = {
+            label(name).rstrip("0123456789").partition("_")[0]
+            for name in (*everything, *outline.arguments, *outline.stored)
+        }
         self.size_letter = next((x for x in "ndsk" if x not in stems), word("size"))
         self.symbols = self._of_step()
 
@@ -45,7 +59,9 @@ class Notation:
         """Capitals tell a function of the spec's from an operation of the language."""
         titles: dict[str, str] = {}
         for op, function in self.outline.functions.items():
-            title = "".join(x[:1].upper() + x[1:] for x in function.name.split("_")) or "F"
+            title = (
+                "".join(x[:1].upper() + x[1:] for x in function.name.split("_")) or "F"
+            )
             while title in titles.values():
                 title += "'"
             titles[op] = title
@@ -54,12 +70,22 @@ class Notation:
     def _timed_names(self) -> set[str]:
         """The names that stand for another value at each step."""
         outline = self.outline
-        timed = {STEP.name, outline.grad, *self.changing, *(x.name for x in outline.inputs)}
+        timed = {
+            STEP.name,
+            outline.grad,
+            *self.changing,
+            *(x.name for x in outline.inputs),
+        }
         timed |= {*outline.borrowed} & {"update"}
         equations = [s for s in walk(outline.body) if isinstance(s, Equation)]
-        while more := {
-            s.target for s in equations if not timed.isdisjoint(map(present, names(s.value)))
-        } - timed:
+        while (
+            more := {
+                s.target
+                for s in equations
+                if not timed.isdisjoint(map(present, names(s.value)))
+            }
+            - timed
+        ):
             timed |= more
         return timed - {STEP.name} - ({outline.param} & {*outline.borrowed})
 
@@ -68,8 +94,8 @@ class Notation:
         states = [start.name for start in outline.starts]
         blocks = (outline.body, *outline.methods.values())
         others = [
-            *outline.arguments,
             *states,
+            *outline.arguments,
             *outline.borrowed,
             *(each.name for each in outline.inputs),
             *(name for block in blocks for name in _names_in(block)),
@@ -79,9 +105,15 @@ class Notation:
         own = {STEP.name: "t", outline.param: r"\theta", outline.grad: "g"}
         spelt = {label(name) for name in others if name not in own}
         for name, stem in own.items():
-            if name == STEP.name or spelt.isdisjoint([stem.lstrip("\\"), "θ" * (name == outline.param)]):
+            if name == STEP.name or spelt.isdisjoint(
+                [stem.lstrip("\\"), "θ" * (name == outline.param)]
+            ):
                 symbols.claim(name, [Glyph(stem)], name != STEP.name)
-        indexed = {*own, *self.changing, *(start.name for start in outline.starts if start.index)}
+        indexed = {
+            *own,
+            *self.changing,
+            *(start.name for start in outline.starts if start.index),
+        }
         wanted = (name for name in (*own, *others) if name != WHOLE.name)
         symbols.name_all(wanted, self._switches, indexed)
         return symbols
@@ -90,8 +122,12 @@ class Notation:
         return Formulas(self.kinds, symbol, self.size_letter, self.titles, self.used)
 
     def _tex(self, symbols: Symbols, name: str, *indices: str) -> Tex:
-        glyph = self.symbols[self.outline.param] if name == WHOLE.name else symbols[name]
-        return Tex(glyph.tex(*indices), POWER if glyph.primes else ATOM, is_word=glyph.is_word)
+        glyph = (
+            self.symbols[self.outline.param] if name == WHOLE.name else symbols[name]
+        )
+        return Tex(
+            glyph.tex(*indices), POWER if glyph.primes else ATOM, is_word=glyph.is_word
+        )
 
     def in_step(self) -> Formulas:
         inputs = {each.name for each in self.outline.inputs}
@@ -99,7 +135,9 @@ class Notation:
         def symbol(name: str, *indices: str) -> Tex:
             if name != present(name):
                 is_constant = present(name) not in {self.outline.param, *self.changing}
-                return self._tex(self.symbols, present(name), *indices, *["t-1"] * (not is_constant))
+                return self._tex(
+                    self.symbols, present(name), *indices, *["t-1"] * (not is_constant)
+                )
             is_kept = name in self.changing or name in inputs
             is_timed = is_kept or name in self._timed and not self.symbols[name].is_word
             return self._tex(self.symbols, name, *indices, *["t"] * is_timed)
@@ -133,8 +171,13 @@ class Notation:
         if WHOLE in nodes_in(function.body):
             symbols.alias(WHOLE.name, self.symbols[self.outline.param])
         for name in function.parameters:
-            is_param = label(name) == self.outline.param and self.kinds.of(Symbol(name)) == FULL
+            is_param = (
+                label(name) == self.outline.param
+                and self.kinds.of(Symbol(name)) == FULL
+            )
             if is_param and name not in assigned(function.body):
                 symbols.alias(name, self.symbols[self.outline.param])
-        symbols.name_all((x for x in own if x not in (WHOLE.name, function.result)), (), ())
+        symbols.name_all(
+            (x for x in own if x not in (WHOLE.name, function.result)), (), ()
+        )
         return self._formulas(lambda name, *at: self._tex(symbols, name, *at))

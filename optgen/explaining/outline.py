@@ -1,7 +1,7 @@
 """A spec as a paper would state it: helpers stay functions, and loops stay loops."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -126,7 +126,11 @@ class Outline:
 
     def with_first_values(self, change: Callable[[Expr], Expr]) -> "Outline":
         starts = (
-            replace(s, value=change(s.value), sizes=None if s.sizes is None else change(s.sizes))
+            replace(
+                s,
+                value=change(s.value),
+                sizes=None if s.sizes is None else change(s.sizes),
+            )
             for s in self.starts
         )
         return replace(self, starts=tuple(starts))

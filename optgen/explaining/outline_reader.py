@@ -26,7 +26,9 @@ _ABOUT_A_NAME = ("first", "old", "given")
 class OutlineReader(StatementReader):
     """It reads only what the compiler's reader has accepted, so it checks nothing."""
 
-    def __init__(self, scope: Scope, budget: Budget, helpers: Helpers, keeps_loops: bool) -> None:
+    def __init__(
+        self, scope: Scope, budget: Budget, helpers: Helpers, keeps_loops: bool
+    ) -> None:
         super().__init__(scope, budget)
         self._helpers, self._keeps_loops = helpers, keeps_loops
 
@@ -61,10 +63,14 @@ class OutlineReader(StatementReader):
         except SpecError:  # It needs an argument to be a constant.
             self.budget.depth = depth
             return None
-        if SKIP in assigned(body) or any(op_of(x) in _ABOUT_A_NAME for x in nodes_in(body)):
+        if SKIP in assigned(body) or any(
+            op_of(x) in _ABOUT_A_NAME for x in nodes_in(body)
+        ):
             return None
         result = scope.prefix + "return"
-        return CALL + scope.prefix, Function(function.__name__, parameters, body, result)
+        return CALL + scope.prefix, Function(
+            function.__name__, parameters, body, result
+        )
 
     def _over_range(self, node: ast.For, bounds: list[Expr]) -> None:
         if self._keeps_loops and len(bounds) == 1:

@@ -11,11 +11,10 @@ import sympy
 from sympy import Expr
 
 from optgen.errors import SpecError
-from optgen.explaining.trees import WHOLE
 from optgen.explaining.outline import STEP, Argument, Outline, Start, old
 from optgen.explaining.outline_reader import Helpers, OutlineReader
 from optgen.explaining.reading import Equations, asked_for, read_program, sources
-from optgen.explaining.trees import mapped, names, parts, substituted
+from optgen.explaining.trees import WHOLE, mapped, names, parts, substituted
 from optgen.language.declarations import Patch
 from optgen.language.expressions import call, literal
 from optgen.language.program import (
@@ -43,7 +42,9 @@ def read_outline(spec: Equations, settings: Mapping[str, Any]) -> Outline:
     """`spec` is free of mistakes."""
     for keeps_loops in (True, False):
         helpers: Helpers = {}
-        reader = functools.partial(OutlineReader, helpers=helpers, keeps_loops=keeps_loops)
+        reader = functools.partial(
+            OutlineReader, helpers=helpers, keeps_loops=keeps_loops
+        )
         # What follows a loop may rest on its being unrolled.
         with suppress(SpecError):
             return _outline(spec, settings, reader, helpers)
@@ -60,10 +61,14 @@ def _outline(
     for hyper in program.hyperparameters:
         found = _arguments(hyper, settings)
         symbols = list(map(sympy.Symbol, found))
-        given[hyper.name] = call("tuple", *symbols) if _has_parts(hyper, settings) else symbols[0]
+        given[hyper.name] = (
+            call("tuple", *symbols) if _has_parts(hyper, settings) else symbols[0]
+        )
         arguments |= found
     # A step may assign a hyperparameter's name, and the next one starts afresh.
-    opening = tuple(Equation(k, x, program.position, implied=True) for k, x in given.items())
+    opening = tuple(
+        Equation(k, x, program.position, implied=True) for k, x in given.items()
+    )
     outline = Outline(
         program.name,
         program.param,
@@ -79,7 +84,9 @@ def _outline(
         taken = (arg.arg for arg in Signature(spec.source).plain)
         borrowed = tuple(name for name in taken if name != program.step)
         outline = replace(outline, borrowed=borrowed, after=spec.after)
-    outline = outline.with_first_values(lambda x: mapped(substituted(x, given), _plain_node))
+    outline = outline.with_first_values(
+        lambda x: mapped(substituted(x, given), _plain_node)
+    )
     return outline.with_blocks(lambda block, _: _plain(block))
 
 
@@ -89,7 +96,9 @@ def _has_parts(hyper: Hyperparameter, settings: Mapping[str, Any]) -> bool:
     return bool(hyper.parts) and (fits or value is REQUIRED)
 
 
-def _arguments(hyper: Hyperparameter, settings: Mapping[str, Any]) -> dict[str, Argument]:
+def _arguments(
+    hyper: Hyperparameter, settings: Mapping[str, Any]
+) -> dict[str, Argument]:
     key, value = hyper.name, settings.get(hyper.name, hyper.default)
     if not _has_parts(hyper, settings):
         return {f"{key}@{key}": Argument(key, value, key in settings)}
@@ -104,14 +113,20 @@ def _arguments(hyper: Hyperparameter, settings: Mapping[str, Any]) -> dict[str, 
 def _starts(spec: Equations, program: Program, reader: MakeReader) -> Iterator[Start]:
     keys = (hyper.name for hyper in program.hyperparameters)
     of_base = asked_for(Signature(spec.source)) if isinstance(spec, Patch) else []
-    visible = {x: sympy.Symbol(x) for x in (program.param, program.grad, *keys, *of_base)}
+    visible = {
+        x: sympy.Symbol(x) for x in (program.param, program.grad, *keys, *of_base)
+    }
     budget = Budget()
     for source in sources(spec):
         for arg, written, declared in Signature(source).stored:
             index = _INDEX if getattr(declared, "per_dim", False) else None
             known = visible | ({"dim": sympy.Symbol(index)} if index else {})
             value, sizes = (
-                read_function(x, source, written, known, budget, reader) if callable(x) else None
+                (
+                    read_function(x, source, written, known, budget, reader)
+                    if callable(x)
+                    else None
+                )
                 for x in (declared.init, getattr(declared, "shape", None))
             )
             value = literal(declared.init) if value is None else value
@@ -128,8 +143,12 @@ def _plain(block: Block) -> Block:
             case Equation(target=target, value=value):
                 value = mapped(value, _plain_node)
                 if (part := _plain_node(sympy.Symbol(target))).args:
-                    target, value = part.args[0].name, call("with_part", *part.args, value)
-                result.append(replace(statement, target=target, value=value, whole=None))
+                    target, value = part.args[0].name, call(
+                        "with_part", *part.args, value
+                    )
+                result.append(
+                    replace(statement, target=target, value=value, whole=None)
+                )
             case Choice(test=test, then=then, otherwise=otherwise):
                 choice = replace(
                     statement,
@@ -156,13 +175,22 @@ def _as_value(choice: Choice) -> Block:
 def _plain_node(node: Expr) -> Expr:
     op, args = parts(node)
     if op == "symbol" and (match := _PART.fullmatch(node.name)):
-        index = literal(int(match[2])) if match[2].isdecimal() else sympy.Symbol(match[2])
+        index = (
+            literal(int(match[2])) if match[2].isdecimal() else sympy.Symbol(match[2])
+        )
         return call("part", sympy.Symbol(match[1]), index)
     if op == "first":
         return call("eq", STEP, literal(1))
-    if op == "old":
+    if op == "old" and names(args[0]):
         state = names(args[0])[0]
         return substituted(args[0], {state: old(state)})
-    if op in ("shape", "ndim", "machine_eps", "dimensions", "reduced_shape", "is_sparse"):
+    if op in (
+        "shape",
+        "ndim",
+        "machine_eps",
+        "dimensions",
+        "reduced_shape",
+        "is_sparse",
+    ):
         return call(op, WHOLE, *args[1:])
     return node

@@ -40,7 +40,9 @@ class Pruner:
     refused: list[Check] = field(default_factory=list)
     """The asserts that fail, whatever the values that are not known."""
 
-    def block(self, block: Block, known: Knowledge, is_sure: bool = True) -> tuple[Block, Knowledge]:
+    def block(
+        self, block: Block, known: Knowledge, is_sure: bool = True
+    ) -> tuple[Block, Knowledge]:
         """The block without its asserts, and what is known after it."""
         result: list[Statement] = []
         for statement in block:
@@ -57,7 +59,9 @@ class Pruner:
             result += found
         return tuple(result), known
 
-    def _equation(self, equation: Equation, known: Knowledge) -> tuple[Block, Knowledge]:
+    def _equation(
+        self, equation: Equation, known: Knowledge
+    ) -> tuple[Block, Knowledge]:
         target = equation.target
         expr, value = self.folder.folded(equation.value, known)
         if expr == sympy.Symbol(target):
@@ -68,16 +72,24 @@ class Pruner:
                 known.values[target] = value
             if _is_mere_copy(equation, expr):
                 known.copies[target] = expr
-        whole = equation.whole if op_of(expr) == "item" and expr == equation.value else None
+        whole = (
+            equation.whole if op_of(expr) == "item" and expr == equation.value else None
+        )
         return (replace(equation, value=expr, whole=whole),), known
 
-    def _choice(self, choice: Choice, known: Knowledge, is_sure: bool) -> tuple[Block, Knowledge]:
+    def _choice(
+        self, choice: Choice, known: Knowledge, is_sure: bool
+    ) -> tuple[Block, Knowledge]:
         test, answer = self.folder.folded(choice.test, known, True)
         if answer is not UNKNOWN:
-            return self.block(choice.then if answer else choice.otherwise, known, is_sure)
+            return self.block(
+                choice.then if answer else choice.otherwise, known, is_sure
+            )
         then, after_then = self.block(choice.then, known, False)
         otherwise, after_otherwise = self.block(choice.otherwise, known, False)
-        return _branched(choice, test, then, otherwise), after_then.shared_with(after_otherwise)
+        return _branched(choice, test, then, otherwise), after_then.shared_with(
+            after_otherwise
+        )
 
     def _repeat(self, repeat: Repeat, known: Knowledge) -> tuple[Block, Knowledge]:
         count, value = self.folder.folded(repeat.count, known)
@@ -133,9 +145,13 @@ def needed(block: Block, live: set[str]) -> tuple[Block, set[str]]:
 
 
 def _pruner(program: Program) -> Pruner:
-    step = None if program.step in assigned(program.body) else sympy.Symbol(program.step)
+    step = (
+        None if program.step in assigned(program.body) else sympy.Symbol(program.step)
+    )
     switches = {h.name for h in program.hyperparameters if isinstance(h.default, bool)}
-    folder = Folder(kinds_of_program(program), step, switches - {*assigned(program.body)})
+    folder = Folder(
+        kinds_of_program(program), step, switches - {*assigned(program.body)}
+    )
     return Pruner(folder, stored_names(program))
 
 
@@ -146,7 +162,9 @@ def refused_asserts(program: Program, settings: Mapping[str, Any]) -> list[Check
         return pruner.refused
 
 
-def pruned(program: Program, settings: Mapping[str, Any], also_live: Collection[str] = ()) -> Program:
+def pruned(
+    program: Program, settings: Mapping[str, Any], also_live: Collection[str] = ()
+) -> Program:
     """The program for these settings, without its asserts and whatever they leave unused."""
     with limits.deep_recursion():
         pruner = _pruner(program)

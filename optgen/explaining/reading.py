@@ -33,7 +33,9 @@ def asked_for(signature: Signature) -> list[str]:
     return [
         name
         for function in functions
-        for name, taken in inspect.signature(Source.of(function).function).parameters.items()
+        for name, taken in inspect.signature(
+            Source.of(function).function
+        ).parameters.items()
         if taken.default is taken.empty
     ]
 
@@ -59,7 +61,9 @@ def _by_itself(patch: Patch, reader: MakeReader) -> Program:
 
     hyperparameters = signature.hyperparameters()
     stored = tuple(signature.states([*hyperparameters, *asked_for(signature)], budget))
-    doc, described = read_docstring(patch.source, [*hyperparameters, *patch.replaces], [])
+    doc, described = read_docstring(
+        patch.source, [*hyperparameters, *patch.replaces], []
+    )
     return Program(
         patch.name,
         doc,

@@ -18,16 +18,26 @@ def described(settings: Mapping[str, Any]) -> str:
 
 def check_keys(programs: Collection[Program], keys: Collection[str]) -> None:
     """Each key must be a hyperparameter of at least one of the specs."""
-    known = dict.fromkeys(h.name for program in programs for h in program.hyperparameters)
+    known = dict.fromkeys(
+        h.name for program in programs for h in program.hyperparameters
+    )
     for key in keys:
         if key not in known:
             if len(programs) > 1:
-                raise OptgenError(f"none of these specs has a hyperparameter `{key}`{suggestion(key, known)}")
-            near = suggestion(str(key), known) or f"; it has {', '.join(known) or 'none'}"
-            raise OptgenError(f"{[*programs][0].name} has no hyperparameter `{key}`{near}")
+                raise OptgenError(
+                    f"none of these specs has a hyperparameter `{key}`{suggestion(key, known)}"
+                )
+            near = (
+                suggestion(str(key), known) or f"; it has {', '.join(known) or 'none'}"
+            )
+            raise OptgenError(
+                f"{[*programs][0].name} has no hyperparameter `{key}`{near}"
+            )
 
 
-def checked(program: Program, settings: Mapping[str, Any], defaults: bool) -> dict[str, Any]:
+def checked(
+    program: Program, settings: Mapping[str, Any], defaults: bool
+) -> dict[str, Any]:
     """The spec's own share of `settings`; with `defaults`, its other switches too.
 
     An assert refuses them only if no value of the other hyperparameters could meet it.
@@ -43,9 +53,12 @@ def checked(program: Program, settings: Mapping[str, Any], defaults: bool) -> di
         if defaults and h.name not in given and _is_switch(program, h)
     }
     for check in refused_asserts(program, given | usual) if given else ():
-        others = " beside the defaults of its other switches" * (not refused_asserts(program, given))
+        others = " beside the defaults of its other switches" * (
+            not refused_asserts(program, given)
+        )
         raise SpecError(
-            f"{program.name} refuses {described(given)}{others}: {_reason(check)}", check.position
+            f"{program.name} refuses {described(given)}{others}: {_reason(check)}",
+            check.position,
         )
     return given | usual
 
@@ -66,7 +79,9 @@ def _is_switch(program: Program, hyper: Hyperparameter) -> bool:
         for op, args in map(parts, nodes_in(asserts))
         if op == "eq" and getattr(args[0], "name", "") == hyper.name
     }
-    return type(hyper.default) is int and (len(choices) > 2 or hyper.name in program.conventions.blockwise)
+    return type(hyper.default) is int and (
+        len(choices) > 2 or hyper.name in program.conventions.blockwise
+    )
 
 
 def _value(program: Program, hyper: Hyperparameter, given: Any) -> Any:
@@ -75,13 +90,19 @@ def _value(program: Program, hyper: Hyperparameter, given: Any) -> Any:
     except SpecError:
         wanted = "a number, bool, string, None or a tuple of these"
     else:
-        named = {python_value(x) for x in nodes_in(program.body) if op_of(x) in ("text", "none")}
+        named = {
+            python_value(x)
+            for x in nodes_in(program.body)
+            if op_of(x) in ("text", "none")
+        }
         is_table = any(op_of(x) in ("len", "nesting") for x in nodes_in(program.body))
         wanted = _misfit(value, hyper.default, named, is_table and not hyper.parts)
         if hyper.parts and hyper.default is REQUIRED:
             wanted = _misfit(value, (0.0,) * len(hyper.parts), named, False)
     if wanted:
-        raise OptgenError(f"{program.name}'s `{hyper.name}` must be {wanted}, not {given!r}")
+        raise OptgenError(
+            f"{program.name}'s `{hyper.name}` must be {wanted}, not {given!r}"
+        )
     return value
 
 
@@ -99,6 +120,8 @@ def _misfit(value: Any, default: Any, named: Collection[Any], is_table: bool) ->
     if is_table:
         return "" if isinstance(value, tuple) else "a tuple"
     fits = isinstance(value, tuple) and len(value) == len(default)
-    if fits and not any(_misfit(*pair, named, False) for pair in zip(value, default, strict=True)):
+    if fits and not any(
+        _misfit(*pair, named, False) for pair in zip(value, default, strict=True)
+    ):
         return ""
     return f"{len(default)} values like {default!r}"

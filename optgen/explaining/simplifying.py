@@ -9,14 +9,13 @@ from sympy import Expr
 from optgen.explaining.folding import Folder, Knowledge
 from optgen.explaining.helpers import only_called, specialised, with_small_ones_inlined
 from optgen.explaining.kinds import FULL, NUMBER, kinds_of_outline
-from optgen.explaining.trees import WHOLE
 from optgen.explaining.outline import STEP, Outline, present
 from optgen.explaining.outlining import read_outline
 from optgen.explaining.pruning import Pruner, needed
 from optgen.explaining.reading import Equations
 from optgen.explaining.tidying import Joiner, with_tuples_apart, without_shortcuts
 from optgen.explaining.time_indices import with_time_indices
-from optgen.explaining.trees import parts
+from optgen.explaining.trees import WHOLE, parts
 from optgen.language.expressions import call, literal
 from optgen.language.program import Block, assigned
 
@@ -51,14 +50,18 @@ def _pruned(outline: Outline) -> Outline:
     def counted(node: Expr) -> Expr:
         op, args = parts(node)
         kind = kinds.of(args[0]) if op == "numel" else None
-        return call(op, WHOLE) if kind == FULL else literal(1) if kind == NUMBER else node
+        return (
+            call(op, WHOLE) if kind == FULL else literal(1) if kind == NUMBER else node
+        )
 
     def change(block: Block, results: set[str]) -> Block:
         block = needed(pruner.block(block, known)[0], results)[0]
         return with_tuples_apart(without_shortcuts(block, pruner, arguments))
 
     outline = outline.with_nodes(counted).with_blocks(change)
-    return only_called(outline.with_first_values(lambda x: pruner.folder.folded(x, known)[0]))
+    return only_called(
+        outline.with_first_values(lambda x: pruner.folder.folded(x, known)[0])
+    )
 
 
 def _joined(outline: Outline) -> Outline:

@@ -84,7 +84,9 @@ class Symbols:
     def __contains__(self, name: str) -> bool:
         return name in self._glyphs
 
-    def claim(self, name: str, wishes: Iterable[Glyph], has_indices: bool = False) -> None:
+    def claim(
+        self, name: str, wishes: Iterable[Glyph], has_indices: bool = False
+    ) -> None:
         """The first of `wishes` that is free; or else the last, with primes."""
 
         def choices() -> Iterator[Glyph]:
@@ -102,19 +104,22 @@ class Symbols:
                 self._taken |= forms
                 return
 
-    def name_all(self, names: Iterable[str], switches: Collection[str], indexed: Collection[str]) -> None:
+    def name_all(
+        self, names: Iterable[str], switches: Collection[str], indexed: Collection[str]
+    ) -> None:
         """In the order of `names`, but those that are spelt as letters choose first."""
         waiting = [name for name in dict.fromkeys(names) if name not in self]
         for name in sorted(waiting, key=lambda name: _spelt(label(name)) is None):
             text = label(name)
-            wishes = [_spelt(text) or _as_word(text)]
-            if name in switches:
-                wishes = [_as_word(text)] if len(text) > 1 else wishes
-            elif usual := _spelt(text, _USUAL if text in _USUAL else _IN_COMPOUNDS):
-                is_second = any(
-                    label(other) == text and glyph == usual for other, glyph in self._glyphs.items()
-                )
-                wishes = [usual] if is_second or text == "_" else [usual, *wishes]
+            usual = _spelt(text, _USUAL if text in _USUAL else _IN_COMPOUNDS)
+            wishes = [*filter(None, [usual, _spelt(text)]), _as_word(text)]
+            twins = [
+                glyph for other, glyph in self._glyphs.items() if label(other) == text
+            ]
+            if twins or text == "_" or len(letters(text)) == 1:
+                wishes = [replace(twins[0], primes=0)] if twins else wishes[:1]
+            elif name in switches:
+                wishes = wishes[-1:]
             self.claim(name, wishes, name in indexed)
 
     def alias(self, name: str, glyph: Glyph) -> None:

@@ -6,7 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from optgen.backends.docstrings import argument_lines, class_docstring, default_text, state_size
+from optgen.backends.docstrings import (
+    argument_lines,
+    class_docstring,
+    default_text,
+    state_size,
+)
 from optgen.checking.verification import runnable
 from optgen.explaining.costs import SHAPE, STEP, Costs, costs
 from optgen.explaining.settings import described
@@ -61,9 +66,18 @@ def _methods(program: Program) -> list[str]:
 def cost_section(algorithm: Algorithm, settings: Mapping[str, Any]) -> list[str]:
     """A heading, and its lines."""
     program = algorithm.program
-    changed = (replace(h, default=settings.get(h.name, h.default)) for h in program.hyperparameters)
-    cost = _costs(replace(algorithm, program=replace(program, hyperparameters=tuple(changed))))
-    case = f"{_CASE}, with {described(settings)} and the other defaults" if settings else _SETTING
+    changed = (
+        replace(h, default=settings.get(h.name, h.default))
+        for h in program.hyperparameters
+    )
+    cost = _costs(
+        replace(algorithm, program=replace(program, hyperparameters=tuple(changed)))
+    )
+    case = (
+        f"{_CASE}, with {described(settings)} and the other defaults"
+        if settings
+        else _SETTING
+    )
     return [f"Cost, {case}:", *_cost_lines(cost)]
 
 
@@ -78,7 +92,9 @@ def of_patch(program: Program, after: str) -> str:
     arguments = [
         line
         for h in program.hyperparameters
-        for line in argument_lines(h.name, h.doc, f"({default_text(h)})" if h.doc else default_text(h))
+        for line in argument_lines(
+            h.name, h.doc, f"({default_text(h)})" if h.doc else default_text(h)
+        )
     ]
     sections = {
         f"Equations, after `{after}`": _equations(program, program.body),

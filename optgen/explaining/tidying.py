@@ -42,7 +42,9 @@ _LONGEST_JOINED = 30
 """Operations and atoms in one equation of the parameter that is made of two."""
 
 
-def without_shortcuts(block: Block, pruner: Pruner, arguments: Collection[str]) -> Block:
+def without_shortcuts(
+    block: Block, pruner: Pruner, arguments: Collection[str]
+) -> Block:
     """Drops a test such as `weight_decay != 0`, where the general case covers it."""
 
     def special(test: Expr, op: str, general: list[Expr]) -> Knowledge | None:
@@ -72,7 +74,9 @@ def without_shortcuts(block: Block, pruner: Pruner, arguments: Collection[str]) 
             if isinstance(statement, Repeat):
                 statement = replace(statement, body=tuple(of_block(statement.body)))
             elif isinstance(statement, Choice):
-                then, otherwise = (tuple(of_block(x)) for x in (statement.then, statement.otherwise))
+                then, otherwise = (
+                    tuple(of_block(x)) for x in (statement.then, statement.otherwise)
+                )
                 tests = [
                     test
                     for test in _conjuncts(statement.test)
@@ -82,7 +86,9 @@ def without_shortcuts(block: Block, pruner: Pruner, arguments: Collection[str]) 
                     yield from then
                     continue
                 test = functools.reduce(functools.partial(call, "logical_and"), tests)
-                statement = replace(statement, test=test, then=then, otherwise=otherwise)
+                statement = replace(
+                    statement, test=test, then=then, otherwise=otherwise
+                )
             yield statement
 
     return tuple(of_block(mapped_block(block, of_value)))
@@ -104,10 +110,19 @@ def with_tuples_apart(block: Block) -> Block:
             statement = replace(statement, body=with_tuples_apart(statement.body))
         elif isinstance(statement, Equation) and is_holder(statement.target):
             op, items = parts(statement.value)
-            if op == "tuple" and not is_constant(statement.value) and not all(x.is_Symbol for x in items):
+            if (
+                op == "tuple"
+                and not is_constant(statement.value)
+                and not all(x.is_Symbol for x in items)
+            ):
                 held = [f"{statement.target}#{i}" for i in range(len(items))]
-                result += (replace(statement, target=k, value=x) for k, x in zip(held, items, strict=True))
-                statement = replace(statement, value=call("tuple", *map(sympy.Symbol, held)))
+                result += (
+                    replace(statement, target=k, value=x)
+                    for k, x in zip(held, items, strict=True)
+                )
+                statement = replace(
+                    statement, value=call("tuple", *map(sympy.Symbol, held))
+                )
         result.append(statement)
     return tuple(result)
 
@@ -125,16 +140,22 @@ class Joiner:
         for statement in reversed(block):
             before = needed((statement,), live)[1]
             if isinstance(statement, Choice):
-                then, otherwise = (self.block(x, live) for x in (statement.then, statement.otherwise))
+                then, otherwise = (
+                    self.block(x, live) for x in (statement.then, statement.otherwise)
+                )
                 statement = replace(statement, then=then, otherwise=otherwise)
             elif isinstance(statement, Repeat):
-                statement = replace(statement, body=self.block(statement.body, live | before))
+                statement = replace(
+                    statement, body=self.block(statement.body, live | before)
+                )
             if not (isinstance(statement, Equation) and self._joins(statement, later)):
                 later.insert(0, (statement, live))
             live = before
         return tuple(statement for statement, _ in later)
 
-    def _joins(self, equation: Equation, later: list[tuple[Statement, set[str]]]) -> bool:
+    def _joins(
+        self, equation: Equation, later: list[tuple[Statement, set[str]]]
+    ) -> bool:
         name, inputs = equation.target, set(names(equation.value))
         for place, (statement, live) in enumerate(later):
             if name in read((statement,)):
@@ -142,7 +163,9 @@ class Joiner:
                     return False
                 joined = substituted(expression_of(statement), {name: equation.value})
                 later[place] = with_expression(statement, joined), live
-                later[:place] = [(each, alive | inputs) for each, alive in later[:place]]
+                later[:place] = [
+                    (each, alive | inputs) for each, alive in later[:place]
+                ]
                 return True
             changed = {*assigned((statement,)), *indices((statement,))}
             if not changed.isdisjoint([name, SKIP, *inputs]):
@@ -153,7 +176,12 @@ class Joiner:
         name, expr = equation.target, expression_of(user)
         target = getattr(user, "target", None)
         readings = [x for x in nodes_in((user,)) if x == sympy.Symbol(name)]
-        if len(readings) != 1 or name not in names(expr) or name in live and target != name:
+        if (
+            len(readings) != 1
+            or name not in names(expr)
+            or name in live
+            and target != name
+        ):
             return False
         if name in self.stored:
             is_short = length(equation.value) + length(expr) <= _LONGEST_JOINED
@@ -163,6 +191,6 @@ class Joiner:
             return False
         if is_part(equation.value):
             return is_holder(name) and expr.is_Symbol
-        return is_holder(name) or equation.implied or expr.is_Symbol and target is not None
-
-
+        return (
+            is_holder(name) or equation.implied or expr.is_Symbol and target is not None
+        )

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import sympy
-
 from optgen.explaining.outline import NOWHERE, Outline, old
 from optgen.explaining.trees import names, op_of, substituted
 from optgen.language.program import (
@@ -41,7 +39,9 @@ def _indexed(block: Block, name: str, is_read_later: bool) -> Block:
         return (*head, _reading_old(first, name), *rest)
     if isinstance(first, Choice):
         is_read = _is_read(rest, name, is_read_later)
-        then, otherwise = (_indexed(x, name, is_read) for x in (first.then, first.otherwise))
+        then, otherwise = (
+            _indexed(x, name, is_read) for x in (first.then, first.otherwise)
+        )
         choice = replace(first, then=then, otherwise=otherwise)
         # One line before the `if` says more briefly what several in its arms would.
         if list(walk((choice,))).count(carried) <= 1 and not _in_a_loop(first, name):
@@ -51,7 +51,9 @@ def _indexed(block: Block, name: str, is_read_later: bool) -> Block:
 
 
 def _in_a_loop(choice: Choice, name: str) -> bool:
-    return any(isinstance(s, Repeat) and name in assigned((s,)) for s in walk((choice,)))
+    return any(
+        isinstance(s, Repeat) and name in assigned((s,)) for s in walk((choice,))
+    )
 
 
 def _reading_old(statement: Statement, name: str) -> Statement:

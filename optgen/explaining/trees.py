@@ -3,10 +3,16 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 
-from sympy import Expr, Symbol
+from sympy import Expr, S, Symbol
 
 from optgen.language.expressions import call, split
-from optgen.language.program import Block, expression_of, rewritten, walk, with_expression
+from optgen.language.program import (
+    Block,
+    expression_of,
+    rewritten,
+    walk,
+    with_expression,
+)
 
 WHOLE = Symbol("@parameter")
 """In an outline, the operand of `shape` and the like, which all describe the parameter."""
@@ -15,6 +21,8 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "is")
 LOGIC = ("logical_and", "logical_or", "logical_not")
 TESTS = (*COMPARISONS, *LOGIC, "isfinite", "first", "given", "is_sparse")
 FACTS = ("shape", "ndim", "numel", "machine_eps", "dimensions")
+_ROWS = call("item", call("shape", WHOLE), S.Zero)
+_WIDTHS = [(call("numel", WHOLE), rows) for rows in (_ROWS, call("Max", _ROWS, S.One))]
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -56,12 +64,9 @@ def is_size(expr: Expr) -> bool:
 
 
 def is_width(expr: Expr) -> bool:
-    """Whether it is `numel(p) // shape(p)[0]`."""
+    """Whether it is `numel(p) // shape(p)[0]`, with or without a guard for no rows."""
     op, args = parts(expr)
-    if op != "floor_divide" or op_of(args[0]) != "numel" or not is_size(args[1]):
-        return False
-    (counted,), (shape, index) = parts(args[0])[1], parts(args[1])[1][:2]
-    return bool(index == 0 and parts(shape)[1] == (counted,) == (WHOLE,))
+    return op == "floor_divide" and args in _WIDTHS
 
 
 def is_atom(expr: Expr) -> bool:
@@ -90,7 +95,9 @@ def mapped(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 
 def mapped_block(block: Block, change: Callable[[Expr], Expr]) -> Block:
-    return rewritten(block, lambda s: with_expression(s, mapped(expression_of(s), change)))
+    return rewritten(
+        block, lambda s: with_expression(s, mapped(expression_of(s), change))
+    )
 
 
 def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:

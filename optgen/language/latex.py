@@ -7,9 +7,11 @@ import unicodedata
 
 BREAK, WEAK_BREAK = "\ue000", "\ue001"
 """Marks of where a long line had best be broken, and where it may be."""
-GREEK = """alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho
+GREEK = (
+    """alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho
 sigma tau upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi
 Omega""".split()
+)
 _ACCENTS = dict(
     zip(
         "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030c",
@@ -38,7 +40,7 @@ def greek_name(character: str) -> str | None:
 
 def accented(letter: str) -> tuple[str, list[str]]:
     """A letter with its marks, taken apart: the bare letter, and TeX's names of them."""
-    bare, *marks = unicodedata.normalize("NFD", letter)
+    bare, *marks = list(unicodedata.normalize("NFD", letter))
     if all(mark in _ACCENTS for mark in marks):
         return bare, [_ACCENTS[mark] for mark in marks]
     return letter, []
@@ -89,7 +91,11 @@ def number(value: float) -> str:
     if value == math.inf:
         return r"\infty"
     text = repr(value).removesuffix(".0")
-    if len(text) > 8 and math.frexp(value)[0] == 0.5 and value == 2.0 ** (power := math.frexp(value)[1] - 1):
+    if (
+        len(text) > 8
+        and math.frexp(value)[0] == 0.5
+        and value == 2.0 ** (power := math.frexp(value)[1] - 1)
+    ):
         return f"2^{{{power}}}"
     if re.fullmatch("100000+", text):
         return f"10^{{{len(text) - 1}}}"
@@ -106,9 +112,19 @@ def comment(text: str) -> str:
 def width(tex: str) -> float:
     """A rough measure in points, at 10 pt. A fraction counts as if it were on one line."""
     signs = len(re.findall(r" [-+=<>] | \\(?:gets|[lgn]e|odot|cdot|times|bmod) ", tex))
-    tex = re.sub(r"\\(?:math\w\w|text\w*|operatorname|frac|left|right|hat|begin\{\w+\}|end\{\w+\})", "", tex)
-    tex = re.sub(rf"[\s{{}}^{BREAK}{WEAK_BREAK}]|(?<!\\)_", "", re.sub(r"\\[A-Za-z]+", "x", tex))
-    return 5.0 * len(tex.replace("\\", "")) + 7 * signs + 3 * len(re.findall("[A-Zmw]", tex))
+    tex = re.sub(
+        r"\\(?:math\w\w|text\w*|operatorname|frac|left|right|hat|begin\{\w+\}|end\{\w+\})",
+        "",
+        tex,
+    )
+    tex = re.sub(
+        rf"[\s{{}}^{BREAK}{WEAK_BREAK}]|(?<!\\)_", "", re.sub(r"\\[A-Za-z]+", "x", tex)
+    )
+    return (
+        5.0 * len(tex.replace("\\", ""))
+        + 7 * signs
+        + 3 * len(re.findall("[A-Zmw]", tex))
+    )
 
 
 def unbroken(tex: str) -> str:

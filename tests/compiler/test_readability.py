@@ -10,7 +10,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from optgen.backends.checks import check_functions
 from optgen.compiler import analyse
-from optgen.language.latex import block_latex
 from optgen.language.printing import block_lines, statement_text
 from optgen.optim._runtime.core.terms import Facts
 from tests.compiler.helpers import load
@@ -98,7 +97,6 @@ def test_helpers_and_unpacking_show_as_they_were_written(tmp_path):
         "d = halves_2_1",
     ]
     assert statement_text(body[1]) == "q = qr(g)[0]"
-    assert r"q, \mathrm{\_} \leftarrow \operatorname{qr}" in block_latex(body)
 
 
 def test_a_helper_that_returns_its_arguments_swaps_them(tmp_path):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from optgen.explaining.costs import costs
-from optgen.language.latex import block_latex
 from optgen.specs import cautious
 from tests.compiler.helpers import (
     PLAIN,
@@ -56,28 +55,6 @@ def test_costs_follow_the_defaults_and_the_shapes():
     assert costs(algorithm("SGD")).state_bytes == 0
     assert costs(algorithm("Adafactor")).state_bytes == 4 * (1024 + 1024) / 1024**2
     assert costs(algorithm("Muon")).others["matmul"] == 5 * 3
-
-
-def test_explain_writes_latex(capsys):
-    assert optgen("explain", "adamw", "--latex") == 0
-    output = capsys.readouterr().out
-    assert r"\hat{m} \leftarrow \frac{m}{1 - {\beta_{1}}^{t}}" in output
-    assert (
-        r"m \leftarrow \beta_{1} \cdot m + \left( 1 - \beta_{1} \right) \cdot g"
-        in output
-    )
-
-
-def test_every_spec_has_balanced_latex():
-    for name in SPECS:
-        text = block_latex(algorithm(name).program.body)
-        for left, right in (
-            ("{", "}"),
-            (r"\\left\b", r"\\right\b"),
-            (r"\\begin", r"\\end"),
-        ):
-            assert len(re.findall(left, text)) == len(re.findall(right, text)), name
-        assert "#" not in text
 
 
 def test_list_names_every_spec_and_the_patches(capsys):

@@ -32,6 +32,11 @@ def choices(program, combinations):
         yield settings | ({"seed": SEED} if program.draws else {})
 
 
+def stays_finite(program, settings, shape):
+    """Where it does not, the algebra of real numbers says nothing."""
+    return all(p.isfinite().all() for _, p, _ in _run(program, settings, shape))
+
+
 def _run(program, settings, shape):
     """Each step's gradient and inputs, and the reference after it."""
     (p,) = random_tensors([shape], 0, torch.float64)
@@ -42,8 +47,12 @@ def _run(program, settings, shape):
         optimizer.call("train")
     for step in range(STEPS):
         p.grad, tensor = random_tensors([shape] * 2, step + 1, torch.float64)
-        inputs = {x.key: 1.5 + step if x.is_scalar else tensor.abs() for x in program.inputs}
-        optimizer.step(**{k: [x] if torch.is_tensor(x) else x for k, x in inputs.items()})
+        inputs = {
+            x.key: 1.5 + step if x.is_scalar else tensor.abs() for x in program.inputs
+        }
+        optimizer.step(
+            **{k: [x] if torch.is_tensor(x) else x for k, x in inputs.items()}
+        )
         yield optimizer, p, inputs
     if "eval" in methods:
         optimizer.call("eval")
@@ -52,20 +61,21 @@ def _run(program, settings, shape):
 
 def _assert_close(found, expected, what):
     torch.testing.assert_close(
-        found, expected, rtol=1e-7, atol=1e-9, equal_nan=True, msg=lambda x: f"{what}: {x}"
+        found, expected, rtol=1e-7, atol=1e-9, msg=lambda x: f"{what}: {x}"
     )
 
 
 def assert_pruning_keeps_the_meaning(program, settings, fixed, shape):
     cut = pruned(program, {key: settings[key] for key in fixed})
+    firsts = {}
     runs = (_run(each, settings, shape) for each in (program, cut))
     for (whole, p, _), (part, q, _) in zip(*runs, strict=True):
-        if not p.isfinite().all():  # Pruning is the algebra of real numbers.
-            return
+        firsts |= whole.allocated.get(p, {})
         _assert_close(q, p, settings)
         for key, tensor in whole.state[p].items():
-            if key != "step":
-                _assert_close(part.state[q].get(key, whole.allocated[p][key]), tensor, key)
+            # A state that pruning has dropped must never leave its first value.
+            expected = part.state[q].get(key, firsts.get(key))
+            _assert_close(expected, tensor, key)
 
 
 @contextmanager
@@ -99,8 +109,6 @@ def assert_print_keeps_the_meaning(spec, settings, latex, shape):
     program = read_spec(spec)
     paper = PrintedOptimizer(latex, *random_tensors([shape], 0, torch.float64))
     for optimizer, p, inputs in _run(program, settings, shape):
-        if not p.isfinite().all():
-            return
         if inputs is None:
             paper.call("eval")
         else:
@@ -120,4 +128,4 @@ def assert_print_keeps_the_meaning(spec, settings, latex, shape):
 def _is_like(value, tensor):
     value = torch.as_tensor(value, dtype=torch.float64)
     fits = value.numel() == tensor.numel()
-    return fits and value.flatten().allclose(tensor.flatten(), 1e-7, 1e-9, equal_nan=True)
+    return fits and value.flatten().allclose(tensor.flatten(), 1e-7, 1e-9)

@@ -20,7 +20,14 @@ PIECES = re.compile(r"(\\(mathit|operatorname|mathrm)\{[^{}]*)\}\s*\\\2\{")
 TOKEN = re.compile(
     r"\\text\{``\}.*?\\text\{''\}|\\(?:text|textbf|begin|end)\{[^}]*\}|\\[A-Za-z]+|\\.|\d+(?:\.\d+)?|\S"
 )
-COMPARISONS = {"<": "lt", ">": "gt", r"\le": "le", r"\ge": "ge", "=": "eq", r"\ne": "ne"}
+COMPARISONS = {
+    "<": "lt",
+    ">": "gt",
+    r"\le": "le",
+    r"\ge": "ge",
+    "=": "eq",
+    r"\ne": "ne",
+}
 FENCES = {r"\lvert": "Abs", r"\lfloor": "floor", r"\lceil": "ceiling"}
 KNOWN_TO_TEX = {rf"\{x}": x for x in "max min exp log sin cos tanh arctan".split()}
 WORDS = {"true": True, "false": False, "none": None, "NaN": math.nan}
@@ -111,7 +118,9 @@ class Formula:
         return value
 
     def each(self):
-        return self.chain(lambda: self.chain(self.factors, {"/": "div"}), {r"\odot": "mul"})
+        return self.chain(
+            lambda: self.chain(self.factors, {"/": "div"}), {r"\odot": "mul"}
+        )
 
     def factors(self):
         found = [self.power()]
@@ -126,7 +135,9 @@ class Formula:
         if not self.takes("^"):
             return value
         above = self.group()
-        return ("transpose", value) if above == r"\top" else ("pow", value, parsed(above))
+        return (
+            ("transpose", value) if above == r"\top" else ("pow", value, parsed(above))
+        )
 
     def until(self, end):
         items = []
@@ -152,7 +163,9 @@ class Formula:
         if token[0].isdigit():
             return "constant", float(token)
         if token.startswith(r"\text{``}"):
-            return "constant", re.search(r"mathrm *\{(.*?)\}", token)[1].replace("\\", "").replace(" ", "")
+            return "constant", re.search(r"mathrm *\{(.*?)\}", token)[1].replace(
+                "\\", ""
+            ).replace(" ", "")
         if token in (r"\infty", r"\pi"):
             return "constant", math.inf if token == r"\infty" else math.pi
         if token == r"\mathrm":
@@ -175,14 +188,20 @@ class Formula:
         if token == r"\sqrt":
             return "sqrt", parsed(self.group())
         if token == r"\mathbf":
-            return ("eye", parsed(self.below())) if self.name() == "I" else self.indicator()
+            return (
+                ("eye", parsed(self.below()))
+                if self.name() == "I"
+                else self.indicator()
+            )
         if token == r"\begin{cases}":
             *rows, (value,) = self.rows(r"\end{cases}")
             for chosen, test in reversed(rows):
                 value = "where", test, chosen, value
             return value
         if token.startswith(r"\begin"):
-            return "tuple", *(("tuple", *row) for row in self.rows(token.replace("begin", "end")))
+            return "tuple", *(
+                ("tuple", *row) for row in self.rows(token.replace("begin", "end"))
+            )
         if token == r"\operatorname" or token in KNOWN_TO_TEX:
             return self.call(KNOWN_TO_TEX.get(token) or self.name())
         return self.variable(token)
@@ -196,7 +215,12 @@ class Formula:
         self.needs("(")
         args = self.until(")")
         if name in ("sum", "mean") or name in ("max", "min") and len(args) == 1:
-            return "reduce", {"max": "amax", "min": "amin"}.get(name, name), below, args[0]
+            return (
+                "reduce",
+                {"max": "amax", "min": "amin"}.get(name, name),
+                below,
+                args[0],
+            )
         return "call", name, *args
 
     def variable(self, stem):
@@ -204,7 +228,12 @@ class Formula:
         while self.takes("'"):
             stem += "'"
         below = self.below()
-        return "variable", stem, tuple(x.replace(" ", "") for x in below.split(",") if x), below
+        return (
+            "variable",
+            stem,
+            tuple(x.replace(" ", "") for x in below.split(",") if x),
+            below,
+        )
 
 
 def parsed(tex):
@@ -232,11 +261,17 @@ class PrintedOptimizer:
 
     def __init__(self, latex, weights):
         self.shape, self.step_count, self.families = weights.shape, 0, set()
-        sections = dict(re.findall(r"^\\hangindent=1em \\textbf\{(\w+)[^}]*\} (.*) \\par", latex, re.M))
+        sections = dict(
+            re.findall(
+                r"^\\hangindent=1em \\textbf\{(\w+)[^}]*\} (.*) \\par", latex, re.M
+            )
+        )
         size = re.search(r"of shape \$(.*?)_0", sections["Input"])
         self.size_letter = size and size[1]
         rows = re.findall(r"^\\Line\{(\d+)\}\$(.*)\$(?: \\par\\nobreak)?$", latex, re.M)
-        tidy = [(int(depth), " ".join(SPACING.sub(" ", x).split())) for depth, x in rows]
+        tidy = [
+            (int(depth), " ".join(SPACING.sub(" ", x).split())) for depth, x in rows
+        ]
         self.assigned = {x.partition(r" \gets")[0] for _, x in tidy}
         (_, self.body), *others = nested(tidy, 0)
         self.functions = {}
@@ -244,11 +279,21 @@ class PrintedOptimizer:
             _, name, *parameters = parsed(head.partition(" ")[2])
             self.functions[name] = parameters, body
         self.constants = {}
-        for text in re.findall(r"\$(.*?)\$", sections.get("Hyperparameters", "") + sections.get("Constants", "")):
+        for text in re.findall(
+            r"\$(.*?)\$",
+            sections.get("Hyperparameters", "") + sections.get("Constants", ""),
+        ):
             name, _, value = text.partition(" = ")
             self.constants[parsed(name)[1:3]] = self.value(parsed(value), {})
-        self.starts = re.findall(r"\$([^$]*?) = ([^$]*)\$(?: \(((?:[^$)]|\$[^$]*\$)*)\))?", sections.get("Initial", ""))
-        self.states, self.shapes, self.latex = {THETA: weights}, {THETA: self.shape}, latex
+        self.starts = re.findall(
+            r"\$([^$]*?) = ([^$]*)\$(?: \(((?:[^$)]|\$[^$]*\$)*)\))?",
+            sections.get("Initial", ""),
+        )
+        self.states, self.shapes, self.latex = (
+            {THETA: weights},
+            {THETA: self.shape},
+            latex,
+        )
         self.has_started = False
 
     def start(self, gradient):
@@ -258,12 +303,16 @@ class PrintedOptimizer:
             index = re.search(r"for each dimension \$(.*)\$", remark)
             if index:
                 self.families.add(key := (stem, below[:-2]))
-                each = ({**names, parsed(index[1])[1:3]: i} for i in range(len(self.shape)))
+                each = (
+                    {**names, parsed(index[1])[1:3]: i} for i in range(len(self.shape))
+                )
                 self.states[key] = tuple(self._first(value, remark, x) for x in each)
                 continue
             first = self._first(value, remark, names)
             before = re.sub(r"0(\}?)$", "t\\1", name)
-            if below[-1:] == ("0",) and any(before in target for target in self.assigned):
+            if below[-1:] == ("0",) and any(
+                before in target for target in self.assigned
+            ):
                 self.states[stem, below[:-1]] = first
                 self.shapes[stem, below[:-1]] = getattr(first, "shape", None)
             else:
@@ -280,7 +329,9 @@ class PrintedOptimizer:
             shape = [int(x) if x and x == x else 0 for x in sizes]
         elif "one number" in remark:
             shape = []
-        elif "a number for each" in remark and len(shape) >= (back := 1 if "row" in remark else 2):
+        elif "a number for each" in remark and len(shape) >= (
+            back := 1 if "row" in remark else 2
+        ):
             shape[-back] = 1
         return reference_math.fitted(value, torch.Size(shape))
 
@@ -310,10 +361,14 @@ class PrintedOptimizer:
     def run(self, rows, names):
         is_settled = False
         for text, body in rows:
-            word, rest = re.fullmatch(r"(?:\\textbf\{([a-z ]+)\})?(.*?)(?:\\textbf\{(?:then|do)\})?", text).groups()
+            word, rest = re.fullmatch(
+                r"(?:\\textbf\{([a-z ]+)\})?(.*?)(?:\\textbf\{(?:then|do)\})?", text
+            ).groups()
             if word in ("if", "else if", "else"):
                 is_settled &= word != "if"
-                if not is_settled and (word == "else" or self.value(parsed(rest), names)):
+                if not is_settled and (
+                    word == "else" or self.value(parsed(rest), names)
+                ):
                     is_settled = True
                     self.run(body, names)
             elif word == "for":
@@ -329,11 +384,15 @@ class PrintedOptimizer:
             else:
                 left, right = rest.split(r"\gets")
                 is_gradient = right.strip() == r"\nabla \mathcal{L}_t(\theta_{t-1})"
-                value = self.gradient if is_gradient else self.value(parsed(right), names)
+                value = (
+                    self.gradient if is_gradient else self.value(parsed(right), names)
+                )
                 self.assign(parsed(left), value, names)
 
     def _loop(self, head, body, names):
-        if over := re.fullmatch(r" *\\text\{each dimension \} (.*) \\text\{ of \} \\theta *", head):
+        if over := re.fullmatch(
+            r" *\\text\{each dimension \} (.*) \\text\{ of \} \\theta *", head
+        ):
             index, count = over[1], len(self.shape)
         else:
             index, last = head.split(r"= 0, \ldots,")
@@ -349,7 +408,9 @@ class PrintedOptimizer:
             return
         _, stem, below, _ = target
         if (stem, below[:-2]) in self.families and below[1:]:
-            key, place = (stem, (*below[:-2], "t")), int(self.value(parsed(below[-2]), names))
+            key, place = (stem, (*below[:-2], "t")), int(
+                self.value(parsed(below[-2]), names)
+            )
             names[key] = (*names[key][:place], value, *names[key][place + 1 :])
             return
         shape = self.shapes.get((stem, below[:-1])) if below[-1:] == ("t",) else None
@@ -358,11 +419,17 @@ class PrintedOptimizer:
 
     def _variable(self, stem, below, written, names):
         if stem == self.size_letter and below:
-            return apply("item", reference_math.Sizes(self.shape), self.value(parsed(written), names))
+            return apply(
+                "item",
+                reference_math.Sizes(self.shape),
+                self.value(parsed(written), names),
+            )
         if stem == rf"\bar{{{self.size_letter}}}":
             return math.prod(self.shape[1:])
         if (stem, below[:-2]) in self.families and below[1:]:
-            return names[stem, (*below[:-2], below[-1])][int(self.value(parsed(below[-2]), names))]
+            return names[stem, (*below[:-2], below[-1])][
+                int(self.value(parsed(below[-2]), names))
+            ]
         return (self.constants | names)[stem, below]
 
     def value(self, tree, names):
@@ -377,7 +444,9 @@ class PrintedOptimizer:
             return self._call(args[0], args[1:], names)
         if op == "reduce":
             return self._reduce(*args, names)
-        if op == "where" and isinstance(test := reference_math.truth(self.value(args[0], names)), bool):
+        if op == "where" and isinstance(
+            test := reference_math.truth(self.value(args[0], names)), bool
+        ):
             return self.value(args[1 if test else 2], names)
         values = [self.value(arg, names) for arg in args]
         if op != "side by side":
@@ -398,7 +467,11 @@ class PrintedOptimizer:
         return reference_math.reduce(op, self.value(tree, names), dim, len(self.shape))
 
     def _call(self, name, trees, names):
-        if trees and trees[0][1:3] == THETA and name in ("shape", "ndim", "numel", "machine_eps"):
+        if (
+            trees
+            and trees[0][1:3] == THETA
+            and name in ("shape", "ndim", "numel", "machine_eps")
+        ):
             return reference_math.FACTS[name](torch.empty(self.shape), torch.float64)
         if name == "reduced_shape":
             return apply(name, self.shape, self.value(trees[1], names))
@@ -406,7 +479,9 @@ class PrintedOptimizer:
         if name in self.functions:
             parameters, body = self.functions[name]
             try:
-                self.run(body, {p[1:3]: x for p, x in zip(parameters, args, strict=True)})
+                self.run(
+                    body, {p[1:3]: x for p, x in zip(parameters, args, strict=True)}
+                )
             except Returned as result:
                 return result.args[0]
             raise AssertionError(f"{name} returns nothing")
@@ -421,7 +496,11 @@ class PrintedOptimizer:
         if name == "numel":
             return 1 if is_single(args[0]) else math.prod(self.shape)
         if name in ("mat", "unmat"):
-            return apply("reshape", args[0], self.shape if name == "unmat" else (self.shape[0], -1))
+            return apply(
+                "reshape",
+                args[0],
+                self.shape if name == "unmat" else (self.shape[0], -1),
+            )
         usual = {("fold", 2): self.shape, ("triu", 1): 0, ("solve", 2): False}
         args += [usual[name, len(args)]] if (name, len(args)) in usual else []
         return apply({"arctan": "atan"}.get(name, name), *args)

@@ -14,7 +14,9 @@ from tqdm import tqdm
 
 import optgen.specs
 
-FAULT = re.compile(r"^(?:!|Overfull|Missing character|.*Warning: Command).*", re.MULTILINE)
+FAULT = re.compile(
+    r"^(?:!|Overfull|Missing character|.*Warning: Command).*", re.MULTILINE
+)
 MARK = "Now setting: "
 
 
@@ -32,8 +34,15 @@ def faults(algorithms, folder, options="10pt"):
     body = (f"\\typeout{{{MARK}{label}}}\n{latex}\n" for label, latex in algorithms)
     head = f"\\documentclass[{options}]{{article}}\n\\usepackage{{amsmath}}\n\\begin{{document}}"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "algorithms.tex").write_text("\n".join([head, *body, "\\end{document}\n"]), encoding="utf-8")
-    command = ["pdflatex", "-interaction=batchmode", "-no-shell-escape", "algorithms.tex"]
+    (folder / "algorithms.tex").write_text(
+        "\n".join([head, *body, "\\end{document}\n"]), encoding="utf-8"
+    )
+    command = [
+        "pdflatex",
+        "-interaction=batchmode",
+        "-no-shell-escape",
+        "algorithms.tex",
+    ]
     done = subprocess.run(command, cwd=folder, capture_output=True)
     log = (folder / "algorithms.log").read_text(errors="replace")
     found = [
@@ -51,9 +60,15 @@ def main():
     options = parser.parse_args()
     if not shutil.which("pdflatex"):
         sys.exit("pdflatex is missing; on Debian, install texlive-latex-base")
-    algorithms = [x for name in tqdm(options.names, disable=None) for x in sources(name)]
+    algorithms = [
+        x for name in tqdm(options.names, disable=None) for x in sources(name)
+    ]
     found = faults(algorithms, options.out)
-    print(*found, f"{len(algorithms)} algorithms are in {options.out / 'algorithms.pdf'}", sep="\n")
+    print(
+        *found,
+        f"{len(algorithms)} algorithms are in {options.out / 'algorithms.pdf'}",
+        sep="\n",
+    )
     return bool(found)
 
 
