@@ -227,6 +227,10 @@ class Formulas:
         return _between(left, sign + WEAK_BREAK, right, SUM if is_signed else PRODUCT)
 
     def _quotient(self, a: Expr, b: Expr, flat: bool) -> Tex:
+        op, factors = parts(a)
+        if not flat and op == "mul" and op_of(factors[0]) == "div" and factors[1] != 1:
+            # Two fractions in a row read better than one within the other.
+            return self._product(op, factors[0], call("div", factors[1], b), flat)
         above, below = self.value(a, True, OR), self.value(b, True, OR)
         if not flat and max(width(above.text), width(below.text)) <= WIDEST:
             return Tex(unbroken(rf"\frac{{{above.text}}}{{{below.text}}}"), POWER, True)
@@ -260,7 +264,8 @@ class Formulas:
             inner = _at_least(self.tex(args[0], flat), ATOM)
             return Tex(r"\textbf{not}\ " + inner.text, NOT, inner.is_tall)
         if op == "where":
-            test, chosen = (_at_least(self.tex(x, flat), OR) for x in args[:2])
+            test = _at_least(self.tex(args[0], flat), OR)
+            chosen = _at_least(self.tex(args[1], flat), EACH)
             head = _between(chosen, keyword("if"), test, CHOICE)
             return _between(head, keyword("else"), self.tex(args[2], flat), CHOICE)
         (first, lower), (second, upper) = map(parts, args)

@@ -274,6 +274,8 @@ def _notes(notation: Notation) -> Iterator[str]:
         yield "What a step does not assign keeps its value from step $t-1$."
     if SKIP in assigned(outline.body):
         yield "A step that is skipped changes nothing, and does not count."
+    if outline.steps_rows:
+        yield "The gradient is sparse, and a step changes only the rows that it has."
     if outline.methods:
         yield "The user calls a procedure between two steps."
     yield from legend(notation.used, notation.symbols[outline.param].tex())

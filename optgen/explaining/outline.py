@@ -89,6 +89,8 @@ class Outline:
     methods: Mapping[str, Block]
     functions: Mapping[str, Function]
     """By the operation that calls each."""
+    steps_rows: bool
+    """Whether it steps only the rows that a sparse gradient has."""
     borrowed: tuple[str, ...] = ()
     """For a patch, the names that it takes from its base."""
     after: str = ""

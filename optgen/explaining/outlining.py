@@ -79,6 +79,7 @@ def _outline(
         opening + program.body,
         {method.name: opening + method.body for method in program.methods},
         dict(filter(None, helpers.values())),
+        program.conventions.sparse == "only",
     )
     if isinstance(spec, Patch):
         taken = (arg.arg for arg in Signature(spec.source).plain)

@@ -11,7 +11,15 @@ from optgen import limits
 from optgen.explaining.folding import UNKNOWN, Folder, Knowledge
 from optgen.explaining.kinds import kinds_of_program
 from optgen.explaining.outline import is_holder
-from optgen.explaining.trees import is_atom, is_constant, names, negated, op_of, parts
+from optgen.explaining.trees import (
+    WHOLE,
+    is_atom,
+    is_constant,
+    names,
+    negated,
+    op_of,
+    parts,
+)
 from optgen.language.expressions import call
 from optgen.language.liveness import stored_names
 from optgen.language.printing import is_unpacked
@@ -110,6 +118,8 @@ def _is_mere_copy(equation: Equation, value: Expr) -> bool:
         return False
     if is_constant(value):
         return equation.implied
+    if op_of(value) not in ("symbol", "tuple") and WHOLE.name not in names(value):
+        return False  # As text, `shape(p)[0]` is longer than its name.
     return is_holder(equation.target) or not any(map(is_holder, names(value)))
 
 

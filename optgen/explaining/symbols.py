@@ -113,6 +113,9 @@ class Symbols:
             text = label(name)
             usual = _spelt(text, _USUAL if text in _USUAL else _IN_COMPOUNDS)
             wishes = [*filter(None, [usual, _spelt(text)]), _as_word(text)]
+            if usual and usual.labels[-1:] in (("0",), ("1",)):
+                # `d0` beside a state `d`, whose first value is d_0.
+                wishes.insert(-1, replace(usual, labels=(f"({usual.labels[-1]})",)))
             twins = [
                 glyph for other, glyph in self._glyphs.items() if label(other) == text
             ]

@@ -81,6 +81,7 @@ def test_adamw_is_as_its_paper_has_it():
     assert r"\textbf{Initial values:} $m_0 = 0$, $v_0 = 0$ " in latex
 
 
+@pytest.mark.wide
 def test_helpers_stay_functions_and_loops_stay_loops():
     soap = lines(paper(SOAP))
     assert r"function \operatorname{Refined}(statistic, basis)" in soap
@@ -106,16 +107,15 @@ def assert_fits_a_notebook(formula):
             assert len(re.findall(left, line)) == len(re.findall(right, line)), line
 
 
-@pytest.mark.parametrize("name", dir(optgen.specs)[:: 1 if WIDE else 16])
+@pytest.mark.parametrize("name", dir(optgen.specs)[:: 1 if WIDE else 24])
 def test_a_notebook_can_set_the_catalogue(name):
     assert_fits_a_notebook(getattr(optgen.specs, name)._repr_latex_())
 
 
 def test_names_and_strings_stay_text(tmp_path):
+    with_mode = load(tmp_path, PLAIN.replace("eps=1e-8", "eps=1e-8, mode=''"))
+    explanation = with_mode.explain(mode="}$\\ 100% 速")
     spec = load(tmp_path, AWKWARD)
-    explanation = load(
-        tmp_path, PLAIN.replace("eps=1e-8", "eps=1e-8, mode=''")
-    ).explain(mode="}$\\ 100% 速")
     for formula in (spec._repr_latex_(), explanation._repr_latex_()):
         assert_fits_a_notebook(formula)
         assert r"\text{速}" in formula

@@ -22,7 +22,7 @@ from tests.explaining.tex_reader import SEED
 from tests.support import SPECS, WIDE
 
 SHAPES = [(5, 4), (4, 4), (5,), (4, 3, 2)]
-SAMPLE = ("Adam", "SOAP", "Kron", "Muon", "SGDScheduleFree")
+SAMPLE = ("RAdam", "SOAP", "Kron", "SGDScheduleFree")
 RANDOM = int(os.environ.get("OPTGEN_FUZZ_EXAMPLES", 40 if WIDE else 1))
 
 

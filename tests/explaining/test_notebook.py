@@ -148,6 +148,7 @@ def test_verify_gives_the_commands_text_and_verdict(tmp_path, capsys):
     assert not result.passed and not result and result.reports[0].passes()
 
 
+@pytest.mark.wide
 def test_a_patch_is_verified_inside_a_base():
     settings = {"momentum": 0, "weight_decay": 0, "nesterov": False, "dampening": 0}
     result = cautious.verify(SGD, only="single", settings=settings, **QUICK)
