@@ -1,6 +1,6 @@
 from sympy import sqrt
 
-from optgen import Peer, Shared, State, bands, cast, optimizer, reshape, sum, unbands
+from optgen import Peer, Shared, State, bands, cast, norm, optimizer, reshape, sum, unbands
 from optgen.specs.muon_blocks import (
     adam_direction,
     adamw_share,
@@ -83,7 +83,8 @@ def NorMuon(
         X = newton_schulz(X, tall, ns_coeffs, ns_steps, dtype=ns_dtype, gram=ns_gram)
         # Both norms follow from the rows' sums of squares, so X is scaled only once.
         count, rows, columns = layout(p, batch_dims)
-        squares = sum((X if ns_dtype == "float32" else cast(X, "float32")) ** 2, dim=-1)
+        X = X if ns_dtype == "float32" else cast(X, "float32")
+        squares = norm(X, dim=-1) ** 2
         r = beta2 * r + (1 - beta2) / columns * reshape(unbands(squares, split), (count * rows, 1))
         gain = bands(reshape(1 / (sqrt(r) + eps), (count, rows, 1)), split)
         if update_scale == "match_rms":
