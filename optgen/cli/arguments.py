@@ -35,6 +35,22 @@ def some_of(known: Collection[str]) -> Callable[[str], tuple[str, ...]]:
     return parse
 
 
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write JSON to FILE, or print it in place of the table",
+    )
+
+
 def add_only(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from optgen.cli.arguments import add_only, add_targets, some_of, target_specs
+from optgen.cli.arguments import add_json, add_only, add_targets, some_of, target_specs
+from optgen.cli.outputs import check_outputs
 from optgen.compiler import analyse, build_class
 from optgen.errors import OptgenError
 from optgen.language.declarations import Definition
@@ -31,13 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float64", "float32", "bfloat16", "float16"),
     )
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        const="-",
-        metavar="FILE",
-        help="write JSON to FILE, or print it in place of the table",
-    )
+    add_json(parser)
     parser.add_argument(
         "--plot",
         nargs="?",
@@ -115,17 +110,10 @@ def _measure(specs: list[Definition], options: argparse.Namespace) -> list[Any]:
 
 def run(options: argparse.Namespace) -> int:
     specs = target_specs(options)
-    from optgen.measuring.contest import figure_class, machine, plot, table
+    from optgen.measuring.contest import machine, plot, table
 
     json_file = None if options.json in (None, "-") else Path(options.json)
-    for path in filter(None, (options.plot, json_file)):
-        if not path.parent.is_dir() or path.is_dir():
-            raise OptgenError(
-                f"cannot write {path}: it must be a file in a folder that exists"
-            )
-    if path := options.plot:
-        if path.suffix[1:] not in figure_class()().canvas.get_supported_filetypes():
-            raise OptgenError(f"cannot draw {path}: end its name in .png, .svg or .pdf")
+    check_outputs(json_file, options.plot)
     measurements = _measure(specs, options)
     title = f"{machine(options.device)}, {options.dtype}"
     results = list(map(dataclasses.asdict, measurements))

@@ -7,7 +7,7 @@ import itertools
 import re
 from typing import Any
 
-from optgen.cli.arguments import add_only, add_targets, target_specs
+from optgen.cli.arguments import add_only, add_targets, count, target_specs
 from optgen.compiler import IMPLEMENTATIONS, analyse
 from optgen.errors import OptgenError, suggestion
 from optgen.ir.algorithm import Algorithm
@@ -32,12 +32,6 @@ def _setting(text: str) -> tuple[str, Any]:
     except (ValueError, SyntaxError):
         value = _WORDS.get(written.lower(), written)
     return key, tuple(value) if isinstance(value, list) else value
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep a hyperparameter at this value; may be repeated",
     )
     parser.add_argument(
-        "--steps", type=_count, metavar="N", help="the number of steps in each case"
+        "--steps", type=count, metavar="N", help="the number of steps in each case"
     )
     parser.add_argument(
         "--strict",

@@ -95,7 +95,8 @@ def machine(device: str = "cpu") -> str:
     elif (cpuinfo := Path("/proc/cpuinfo")).exists():
         found = re.search("^model name.*?: (.*)", cpuinfo.read_text(), re.MULTILINE)
         name = found[1] if found else name
-    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    threads = torch.get_num_threads()
+    return f"{name}, {threads} thread{'s' * (threads > 1)}, torch {torch.__version__}"
 
 
 def _cells(m: Measurement) -> dict[str, str]:
@@ -113,11 +114,15 @@ def _cells(m: Measurement) -> dict[str, str]:
 
 def table(measurements: Sequence[Measurement]) -> str:
     cells = list(map(_cells, measurements))
-    rows = [list(cells[0]), *(list(each.values()) for each in cells)]
+    return aligned([list(cells[0]), *(list(each.values()) for each in cells)], left=3)
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int) -> str:
+    """The first `left` columns are words, and the others numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
-            cell.ljust(width) if index < 3 else cell.rjust(width)
+            cell.ljust(width) if index < left else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         for row in rows

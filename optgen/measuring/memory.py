@@ -2,17 +2,25 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
-    values = (value for entry in optimizer.state.values() for value in entry.values())
-    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    return _held_bytes(optimizer.state)
+
+
+def _held_bytes(value: object) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return sum(map(_held_bytes, value))
+    if not isinstance(value, torch.Tensor):
+        return 0
     # A tensor subclass, as torchao's quantised states are, keeps its memory in attributes.
-    parts = ([x] if type(x) is torch.Tensor else vars(x).values() for x in tensors)
-    return sum(x.nbytes for part in parts for x in part if isinstance(x, torch.Tensor))
+    parts = [value] if type(value) is torch.Tensor else vars(value).values()
+    return sum(x.nbytes for x in parts if isinstance(x, torch.Tensor))
 
 
 def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
