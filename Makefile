@@ -6,7 +6,7 @@ PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 C_FILES = $(wildcard optgen/templates/c/*.[ch] tests/devices/*.c)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross resolve lint format bench bench-all
+.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross resolve lint format bench bench-all race
 
 # Targets share the environment and generated/, and the long ones use every core anyway.
 .NOTPARALLEL:
@@ -96,5 +96,9 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.low_memory
 	$(BIN)/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.launches
+
+# About half an hour, on one core.
+race: $(VENV)/.tests
+	$(BIN)/python -m benchmarks.catalogue_race $(ARGS)
 
 include gpu.mk

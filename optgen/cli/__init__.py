@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from optgen import __version__
-from optgen.cli import bench, explain, generate, listing, migrate, verify
+from optgen.cli import bench, explain, generate, listing, migrate, race, verify
 from optgen.errors import OptgenError, SpecError
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "explain": explain,
     "list": listing,
     "bench": bench,
+    "race": race,
     "migrate": migrate,
 }
 

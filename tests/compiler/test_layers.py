@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 LAYERS = """runtime templates errors limits operations kernel_text runtime_index language spec ir
 backends output pickling compiler specs targets package optim checking explaining
-measuring cli __main__ frozen""".split()
+measuring racing cli __main__ frozen""".split()
 """A module may import from its own layer and from those before it."""
 LAZY = {("spec", "compiler"), ("pickling", "compiler")}
 """`Spec.build` and an opened pickle reach the compiler when they are called."""
