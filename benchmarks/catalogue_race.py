@@ -17,8 +17,9 @@ from optgen.racing.standings import Standing, standings
 PAGE = Path(__file__).parent.parent / "docs" / "racing.md"
 BEGIN, END = "<!-- make race: begin -->\n", "<!-- make race: end -->\n"
 VARIANTS = [
+    "AdamW(betas=(0.7, 0.999))",
     "APOLLO(rank=8)",
-    "BlockedShampoo(graft_type=3, preconditioning_compute_steps=10)",
+    "BlockedShampoo(preconditioning_compute_steps=10)",
     "GaLore(rank=8)",
     "Lars(momentum=0.9, always_adapt=True)",
     "SGD(momentum=0.9)",

@@ -121,7 +121,17 @@ class Driver:
     def _fit_gradients(self) -> None:
         for p in self._params:
             if p.grad is not None and p.grad.is_sparse != self._sparse:
-                p.grad = p.grad.to_sparse(1) if self._sparse else p.grad.to_dense()
+                p.grad = _as_rows(p.grad) if self._sparse else p.grad.to_dense()
+
+
+def _as_rows(grad: Tensor) -> Tensor:
+    """`to_sparse(1)`, which takes many times as long as a small model's whole step."""
+    if not grad.ndim:
+        return grad.to_sparse()
+    rows = grad.unsqueeze(-1).flatten(1).any(1).nonzero().T
+    return torch.sparse_coo_tensor(
+        rows, grad[rows[0]], grad.shape, check_invariants=False
+    )
 
 
 def _takes_only_sparse(cls: Any) -> bool:

@@ -25,7 +25,7 @@ def picture(rows: Sequence[Standing], title: str, file_format: str) -> bytes:
 
 def drawn(rows: Sequence[Standing], title: str) -> Any:
     crowded = len(rows) > len(_COLOURS)
-    size = (12, max(8, 1 + 0.16 * len(rows))) if crowded else (11, 4.6)
+    size = (13, max(8, 1 + 0.16 * len(rows))) if crowded else (11, 4.6)
     figure = figure_class()(figsize=size, layout="constrained")
     layout = (
         [["ranks", "curves"], ["ranks", "rates"]] if crowded else [["curves", "rates"]]
@@ -57,7 +57,7 @@ def drawn(rows: Sequence[Standing], title: str) -> Any:
     for row in (row for row in rows if row.name in colours):
         _mark_misses(panels["rates"], row, colours[row.name])
     if crowded:
-        _draw_ranks(panels["ranks"], rows, colours)
+        _draw_ranks(panels["ranks"], rows, colours, panels["curves"].get_ylim()[1])
     for row in (row for row in rows if row.verdict == "baseline"):
         panels["curves"].axhline(row.loss, color="0.4", linestyle=":", linewidth=1)
         if crowded:
@@ -111,12 +111,21 @@ def _mark_misses(panel: Any, row: Standing, colour: str) -> None:
     panel.plot(rates, [top] * len(rates), "x", color=colour, **on_the_frame)
 
 
-def _draw_ranks(panel: Any, rows: Sequence[Standing], colours: dict[str, str]) -> None:
+def _draw_ranks(
+    panel: Any, rows: Sequence[Standing], colours: dict[str, str], limit: float
+) -> None:
+    """A loss above `limit` is written out, so that the others keep their room."""
     for place, row in enumerate(rows):
-        if row.curve:
+        if row.loss <= limit:
             colour = colours.get(row.name, "0.4")
             panel.errorbar(row.loss, place, xerr=row.spread, fmt=".", color=colour)
-    names = [row.name if row.curve else f"{row.name}: {row.verdict}" for row in rows]
+        else:
+            text = f"{row.loss:.3g}" if row.curve else row.verdict
+            at_the_edge = panel.get_yaxis_transform()
+            panel.text(
+                0.99, place, text, ha="right", va="center", transform=at_the_edge
+            )
+    names = [row.name for row in rows]
     panel.set_yticks(range(len(rows)), names, fontsize=8)
     panel.set(title="Final held-out loss, with its spread", ylim=(len(rows), -1))
     panel.grid(axis="y", color="0.93")
