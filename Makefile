@@ -6,7 +6,7 @@ PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 C_FILES = $(wildcard optgen/templates/c/*.[ch] tests/devices/*.c)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross typeset resolve lint format bench bench-all
+.PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross typeset resolve lint format bench bench-all race
 
 # Targets share the environment and generated/, and the long ones use every core anyway.
 .NOTPARALLEL:
@@ -83,10 +83,15 @@ typeset: $(VENV)/.tests
 TORCH_VERSIONS ?= 2.11.0 2.16.0
 test-versions: $(TORCH_VERSIONS:%=test-torch-%)
 
-test-torch-%:
+test-torch-%: INSTALL = $(BIN)/uv pip install --quiet --python .venv-$*/bin/python \
+	--constraints build/constraints-$*.txt
+test-torch-%: $(VENV)/.tests
 	mkdir -p build
 	sed 's/^torch==.*/torch==$*/; /^triton==/d' constraints.txt > build/constraints-$*.txt
-	$(MAKE) test VENV=.venv-$* CONSTRAINTS=build/constraints-$*.txt
+	$(PYTHON) -m venv .venv-$*
+	$(INSTALL) --editable . --requirements requirements/test.txt
+	$(INSTALL) --no-deps --requirements requirements/peers.txt
+	$(PYTEST:$(BIN)/%=.venv-$*/bin/%)
 
 bench: $(VENV)/.tests
 	$(BIN)/python -m benchmarks.targets
@@ -100,5 +105,9 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.low_memory
 	$(BIN)/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.launches
+
+# About half an hour, on one core.
+race: $(VENV)/.tests
+	$(BIN)/python -m benchmarks.catalogue_race $(ARGS)
 
 include gpu.mk

@@ -6,7 +6,13 @@ import itertools
 from typing import Any
 
 from optgen.checking.shapes import written_shape
-from optgen.cli.arguments import add_only, add_settings, add_targets, target_specs
+from optgen.cli.arguments import (
+    add_only,
+    add_settings,
+    add_targets,
+    count,
+    target_specs,
+)
 from optgen.compiler import IMPLEMENTATIONS
 
 
@@ -14,12 +20,6 @@ def _shape(text: str) -> tuple[int, ...]:
     if (shape := written_shape(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 64x32")
     return shape
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_settings(parser, "keep a hyperparameter at this value; may be repeated")
     parser.add_argument(
-        "--steps", type=_count, metavar="N", help="the number of steps in each case"
+        "--steps", type=count, metavar="N", help="the number of steps in each case"
     )
     parser.add_argument(
         "--strict",

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core.scalars import Value
+from .narrow_products import is_slow_to_multiply
+from .products import in_float32
 
 
 def transpose(x: Tensor) -> Tensor:
@@ -14,6 +16,8 @@ def transpose(x: Tensor) -> Tensor:
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
+    if dtype == "float32" and is_slow_to_multiply(x):
+        return in_float32(x)
     return x.to(getattr(torch, dtype))
 
 

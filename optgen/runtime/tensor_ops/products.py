@@ -16,7 +16,7 @@ def matmul(
     """`symmetric` promises that the result is."""
     a, b = _in_one_dtype(a, b)
     if is_slow_to_multiply(a):
-        wide = matmul(_in_float32(a), _in_float32(b), symmetric, triangles)
+        wide = matmul(in_float32(a), in_float32(b), symmetric, triangles)
         return _rounded(wide, a.dtype)
     if _is_large(a, b):
         return large_product(None, a, b, 0.0, 1.0, "sum" * symmetric, triangles)
@@ -36,7 +36,7 @@ def addmm(
     that the "sum" is, or the "product" alone."""
     base, a, b = _in_one_dtype(base, a, b)
     if is_slow_to_multiply(a):
-        wide_base, wide_a, wide_b = map(_in_float32, (base, a, b))
+        wide_base, wide_a, wide_b = map(in_float32, (base, a, b))
         wide = addmm(wide_base, wide_a, wide_b, keep, scale, symmetric, triangles)
         return _rounded(wide, a.dtype)
     plain = not isinstance(keep, Tensor) and not isinstance(scale, Tensor)
@@ -75,7 +75,7 @@ def _rounded(product: Tensor, dtype: torch.dtype) -> Tensor:
     return narrow
 
 
-def _in_float32(x: Tensor) -> Tensor:
+def in_float32(x: Tensor) -> Tensor:
     if not _is_ordinary(x):
         return x.float()
     if (wide := vars(x.untyped_storage()).get("in_float32")) is not None:
