@@ -97,6 +97,10 @@ def test_four_ranks_give_the_result_of_one_process(four, method, kind):
     four(agrees, method, kind)
 
 
+def test_each_shard_gets_its_own_part_of_a_random_draw(pair):
+    pair(agrees, "Kron", "rows", ["foreach"], [(8, 4), (8, 4), (5, 4), (1, 6)])
+
+
 @contextmanager
 def traffic():
     """For each kind of collective, the bytes that this rank hands to it."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch
+from ..core.hashing import WORD
 from ..core.job import Job
 from ..core.placement import UNSHARDED
 from ..core.scalars import Value, mapped_scalars, possible
@@ -99,7 +100,7 @@ class _Deal:
         self.mine = [i for i, owner in enumerate(owners) if owner == ranks.rank]
         self.all, self.own = (stack_for(job.batch, len(x)) for x in (owners, self.mine))
         if job.rule.draws:
-            self.own.place = self._own(job.place[0]), 0
+            self.own.place, self.own.streams = (self._own(job.place[0]), 0), []
         self._sent: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
         """Values that several stages take travel once."""
 
@@ -175,7 +176,8 @@ class _Deal:
     ) -> Steps:
         """`narrow` says of which outputs the glue now reads only the cast to bfloat16."""
         job = self.job
-        inputs, scalars = yield from self._outward(inputs, scalars)
+        inputs, arrived = yield from self._outward(inputs, scalars)
+        scalars = self._at_own_elements(scalars, arrived)
         made = run_stage(
             self.kernels, job, self.stages.each[index], scalars, inputs, dims
         )
@@ -195,6 +197,23 @@ class _Deal:
         for place, total in zip(reduced, totals, strict=True):
             values[place] = self._own(total)
         return values
+
+    def _at_own_elements(
+        self, sent: Sequence[Value], arrived: list[Value]
+    ) -> list[Value]:
+        """An owner's random streams start at a parameter's first element, and this
+        rank's kernels at its shard's."""
+        places = {id(x): place for place, x in enumerate(sent)}
+        for words in self.own.streams or ():
+            offsets = self.job.place[1]
+            if isinstance(offsets, Tensor) and id(words[0]) in places:
+                i, j = (places[id(word)] for word in words[:2])
+                start = arrived[i].long() * 2**16 + arrived[j].long()
+                start = (start.reshape(-1) + offsets) & WORD
+                arrived[i], arrived[j] = map(
+                    self.all.scalar, (start >> 16, start & 0xFFFF)
+                )
+        return arrived
 
     def _room_for(self, parts: Tensor) -> Tensor:
         if not self.ranks.groups:

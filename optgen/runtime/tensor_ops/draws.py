@@ -87,4 +87,7 @@ def random_stream(
     if not isinstance(positions, Tensor):
         positions = torch.full((1,), positions, device=stack.device)
     words = stream_words(seed, key, call, positions, offsets if like_param else 0)
-    return [stack.scalar(word) for word in words]
+    stream = [stack.scalar(word) for word in words]
+    if like_param and stack.streams is not None:
+        stack.streams.append(stream)
+    return stream

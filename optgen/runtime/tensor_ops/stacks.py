@@ -66,6 +66,8 @@ class Alone:
     lead: tuple[int, ...] = ()
     place: tuple[Any, Any] = (0, 0)
     """For random numbers: each parameter's position, and the index of its first element here."""
+    streams: list[list[Tensor]] | None = None
+    """If set, it collects those of the draws that are shaped like the parameter."""
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device
