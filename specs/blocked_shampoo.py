@@ -9,6 +9,7 @@ from optgen import (
     machine_eps,
     ndim,
     norm,
+    numel,
     optimizer,
     reshape,
     shape,
@@ -121,7 +122,7 @@ def BlockedShampoo(
         graft = sign(g) if graft_type == SIGN_GRAFT else g
 
     too_long = Max(shape(p)[0], shape(p)[1]) > no_preconditioning_for_layers_with_dim_gt
-    if ndim(p) >= Max(2, skip_preconditioning_rank_lt) and not too_long:
+    if ndim(p) >= Max(2, skip_preconditioning_rank_lt) and numel(p) > 0 and not too_long:
         _, height, width = grid(p, block_size)
         sides = 2 if pre_conditioner_type == BOTH_SIDES else 1
         order = 2 * sides if inverse_exponent_override == 0 else inverse_exponent_override

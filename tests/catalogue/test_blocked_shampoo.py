@@ -66,3 +66,10 @@ def test_the_ridge_is_a_share_of_the_top_eigenvalue():
         start_preconditioning_step=1, preconditioning_compute_steps=1,
     ).step()  # fmt: skip
     assert_close(-p, root(grad @ grad.T) @ grad @ root(grad.T @ grad))
+
+
+def test_a_matrix_without_rows_is_stepped_past():
+    empty, p = random_tensors([(0, 4), (3, 4)])
+    empty.grad, p.grad, before = empty.clone(), p.clone(), p.clone()
+    make("BlockedShampoo", [empty, p]).step()
+    assert not torch.equal(p, before)
