@@ -2,6 +2,7 @@ from sympy import Min, sqrt
 
 from optgen import Peer, Shared, State, norm, optimizer
 from optgen.specs.muon_blocks import (
+    ADAMW_KEYS,
     adam_direction,
     adamw_share,
     as_blocks,
@@ -26,6 +27,7 @@ def muon_norm(use_adjusted_lr, rows, columns):
     keywords="maximize * use_muon batch_dims split ns_dtype ns_gram",
     complex=False,
     blockwise=("batch_dims", "split"),
+    group_aliases=({"use_muon": False}, ADAMW_KEYS),
 )
 def AdaMuon(
     p, g, t,

@@ -4,6 +4,9 @@ from sympy import Max, Min, sqrt
 
 from optgen import bands, leading, ndim, nesting, numel, reshape, shape, sum, unbands
 
+# In a group with use_muon=False, pytorch_optimizer reads the plain keys for AdamW.
+ADAMW_KEYS = {"lr": {"adamw_lr": None}, "betas": "adamw_betas", "weight_decay": "adamw_wd"}
+
 
 def layout(p, batch_dims):
     """The number of matrices in `p`, their rows and their columns."""

@@ -2,6 +2,7 @@ from sympy import sqrt
 
 from optgen import Peer, Shared, State, bands, cast, optimizer, reshape, sum, unbands
 from optgen.specs.muon_blocks import (
+    ADAMW_KEYS,
     adam_direction,
     adamw_share,
     as_blocks,
@@ -25,6 +26,7 @@ def one_for_each_row(p, batch_dims):
     keywords="maximize * use_muon batch_dims split ns_dtype ns_gram",
     complex=False,
     blockwise=("batch_dims", "split"),
+    group_aliases=({"use_muon": False}, ADAMW_KEYS | {"eps": "adamw_eps"}),
 )
 def NorMuon(
     p, g, t,

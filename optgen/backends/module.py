@@ -181,6 +181,7 @@ def _rule_traits(algorithm: Algorithm) -> dict[str, str]:
         "nullable": interface.nullable(algorithm),
         "group_keys": interface.group_keys(algorithm),
         "optional": tuple(conventions.optional),
+        "group_aliases": tuple(conventions.group_aliases),
         "group_constants": dict(conventions.group_constants),
         "eager_state": conventions.eager_state,
         "rank": algorithm.shaped and algorithm.least_rank,

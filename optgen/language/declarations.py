@@ -183,6 +183,8 @@ class Conventions:
             and into how many equal blocks the rows are cut.
         optional: Hyperparameters, None by default, that are a group's keys only where
             they are set. Checkpoints then have the keys that they had without them.
+        group_aliases: The settings that mark a kind of group, and what its own keys mean
+            there: another hyperparameter that gets the value, or further settings.
     """
 
     paper: str = ""
@@ -198,6 +200,7 @@ class Conventions:
     unpatchable: Mapping[str, str] = field(default_factory=dict)
     blockwise: tuple[str | None, ...] = ()
     optional: tuple[str, ...] = ()
+    group_aliases: tuple[Mapping[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         _require(self.step, "`step`", ("tensor", "int", None))
@@ -206,7 +209,7 @@ class Conventions:
             str: ("paper", "follows", "keywords"),
             bool: ("eager_state", "complex"),
             dict: ("group_constants", "unpatchable"),
-            tuple | list: ("methods", "blockwise", "optional"),
+            tuple | list: ("methods", "blockwise", "optional", "group_aliases"),
             Peer: ("peer",),
         }
         for kind, names in kinds.items():

@@ -402,11 +402,35 @@ class _SpecReader:
             if key not in unset:
                 message = f"`optional` names hyperparameters that are None by default, not {key!r}"
                 raise SpecError(message, self.position)
+        if conventions.group_aliases and not self._aliases_fit(
+            conventions.group_aliases
+        ):
+            message = (
+                "`group_aliases` takes two dicts: constants for hyperparameters, and for "
+                "each key a hyperparameter's name or more such constants"
+            )
+            raise SpecError(message, self.position)
         for key, value in conventions.group_constants.items():
             if not isinstance(key, str) or plain_constant(value) is REQUIRED:
                 raise SpecError(
                     "`group_constants` maps strings to constants", self.position
                 )
+
+    def _aliases_fit(self, aliases: tuple[object, ...]) -> bool:
+        def are_settings(x: object) -> bool:
+            return isinstance(x, dict) and all(
+                key in self.hyperparameters
+                and isinstance(value, str | float | int | None)
+                for key, value in x.items()
+            )
+
+        if len(aliases) != 2 or not isinstance(aliases[1], dict):
+            return False
+        return are_settings(aliases[0]) and all(
+            isinstance(key, str)
+            and are_settings({x: None} if isinstance(x, str) else x)
+            for key, x in aliases[1].items()
+        )
 
 
 _OPTIMIZER_ATTRIBUTES = (

@@ -7,6 +7,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
+from optgen.errors import SpecError
 from tests.catalogue.peers import (
     advance,
     assert_close,
@@ -16,6 +17,8 @@ from tests.catalogue.peers import (
     start,
 )
 from tests.catalogue.test_peer_checkpoints import hand_over
+from tests.compiler.helpers import load
+from tests.plain.support import plain_class
 from tests.support import (
     IMPLEMENTATIONS,
     make,
@@ -107,6 +110,41 @@ def test_an_adaptive_muon_matches_the_peer(name, settings, monkeypatch):
             assert mine.keys() - {"step"} == other.keys()
             for key in other:
                 assert_close(mine[key], other[key], key)
+
+
+@pytest.mark.parametrize(
+    ("name", "class_of"),
+    [
+        ("NorMuon", optimizer_class),
+        ("AdaMuon", optimizer_class),
+        pytest.param("NorMuon", plain_class, marks=pytest.mark.wide),
+    ],
+)
+def test_a_group_for_adamw_keeps_its_own_keys(name, class_of, monkeypatch):
+    own = {"lr": 1e-3, "betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.3}
+    peer, shapes = peer_in_float64(name, monkeypatch), ((6, 5), (4, 9), (4, 9), (7,))
+    theirs = advance(start(with_use_muon(peer), {"foreach": False}, own, shapes))
+    ours = advance(start(with_use_muon(class_of(name)), WIDE_ROUNDS, own, shapes))
+    assert_same_path(ours, theirs)
+
+
+@pytest.mark.parametrize("class_of", [optimizer_class, plain_class])
+def test_muon_has_the_key_batch_dims_only_where_it_is_set(class_of):
+    matrix, stack = random_tensors([(6, 5), (2, 6, 5)])
+    ours = class_of("Muon")([matrix])
+    assert ours.defaults.keys() == torch.optim.Muon([matrix]).defaults.keys()
+    ours.add_param_group({"params": [stack], "batch_dims": 1})
+    stack.copy_(matrix)
+    matrix.grad, stack.grad = matrix.clone(), stack.clone()
+    ours.step()
+    torch.testing.assert_close(stack, matrix.expand_as(stack))
+
+
+def test_muon_is_inspected_without_the_key_batch_dims():
+    (p,) = random_tensors([(6, 5)])
+    p.grad = torch.full_like(p, torch.nan)
+    (row,) = make("Muon", [p]).inspect().rows
+    assert row.nonfinite.kind == "gradient"
 
 
 @pytest.mark.parametrize("name", FAMILY[1:])
@@ -227,3 +265,16 @@ def test_a_split_that_does_not_fit_changes_nothing(split):
     with pytest.raises((ValueError, RuntimeError), match="8 rows do not make"):
         take_steps(optimizer, [0])
     assert (p == 1).all() and not optimizer.state[p]
+
+
+@pytest.mark.parametrize(
+    "aliases", [({},), ({"kind": 1}, {}), ({}, {"rate": "speed"}), ({}, {"rate": 1})]
+)
+def test_group_aliases_name_hyperparameters(aliases, tmp_path):
+    text = f"""
+    @optimizer(group_aliases={aliases})
+    def Trial(p, g, t, *, lr=0.1):
+        p = p - lr * g
+    """
+    with pytest.raises(SpecError, match="`group_aliases` takes two dicts"):
+        load(tmp_path, text).build()

@@ -54,13 +54,19 @@ def _constructor(traits: Traits) -> dict[str, Any]:
         elif slot.shared:
             shared[slot.stored.key] = f"float({numbers(slot.init).text})"
     self_name, arguments = _signature(traits)
+    *filling, calling = _defaults(traits, hides, shared)
+    dropping = [
+        line
+        for key in traits.program.conventions.optional
+        for line in (f"if defaults[{key!r}] is None:", f"    del defaults[{key!r}]")
+    ]
     return {
         "self_name": self_name,
         "arguments": arguments,
         "hyperparameters": hypers,
         "hides_names": hides,
         "argument_checks": [*numbers.lines(), *checks],
-        "defaults": _defaults(traits, hides, shared),
+        "defaults": [*filling, *dropping, calling],
     }
 
 
@@ -149,6 +155,22 @@ def _group_starts(traits: Traits) -> list[str]:
     return [*numbers.lines(), *lines]
 
 
+def _group_aliases(traits: Traits) -> list[str]:
+    """Lines that fill in what a new group's own keys imply."""
+    marks, meanings = traits.program.conventions.group_aliases or ({}, {})
+    lines = []
+    for key, meaning in meanings.items():
+        implied = (
+            {meaning: f"param_group[{key!r}]"}
+            if isinstance(meaning, str)
+            else {name: python_literal(x) for name, x in meaning.items()}
+        )
+        lines.append(f"if is_marked and {key!r} in param_group:")
+        lines += [f"    param_group.setdefault({k!r}, {x})" for k, x in implied.items()]
+    test = f"{python_literal(marks)}.items() <= (self.defaults | param_group).items()"
+    return lines and [f"is_marked = {test}", *lines]
+
+
 def class_source(traits: Traits, class_name: str) -> str:
     algorithm, allocation = traits.algorithm, Allocation(traits)
     is_short = (
@@ -183,6 +205,7 @@ def class_source(traits: Traits, class_name: str) -> str:
             s.stored.key for s in algorithm.slots if s.shared and not s.per_group
         ],
         rows={name: python_literal(row) for name, row in algorithm.rows.items()},
+        group_aliases=_group_aliases(traits),
         group_starts=_group_starts(traits),
         batch_key=_batch_key(traits),
         methods=methods,

@@ -128,6 +128,8 @@ class Numbers:
         return node.op in ("size", "numel", "ndim", "length", "nesting")
 
     def _entry(self, name: str) -> str:
+        if self.group and name in self.traits.program.conventions.optional:
+            return f"{self.group}.get({name!r})"
         return f"{self.group}[{name!r}]" if self.group else name
 
     def _holds_numbers(self, name: str) -> bool:

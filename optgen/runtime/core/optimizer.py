@@ -17,7 +17,7 @@ from .choosing import Preference, read_preference
 from .engine import Engine, in_turns, requests_of
 from .folding import Fold, folding_at_end
 from .modes import StepModes
-from .options import check_group, group_defaults, initial_shared, with_numbers
+from .options import aliased, check_group, group_defaults, initial_shared, with_numbers
 from .rule import Rule
 from .saving import write_checkpoint
 from .states import ParamStates
@@ -125,6 +125,8 @@ class CoreOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = set(param_group) if isinstance(param_group, dict) else ()
+        if given:
+            param_group.update(aliased(rule_of(self), self.defaults, param_group))
         super().add_param_group(param_group)
         rule, first, group = rule_of(self), self.param_groups[0], self.param_groups[-1]
         try:

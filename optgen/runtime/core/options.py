@@ -93,6 +93,19 @@ def group_defaults(rule: Rule, arguments: Group) -> Group:
     return defaults | initial_shared(rule, defaults)
 
 
+def aliased(rule: Rule, defaults: Group, given: Group) -> Group:
+    """What a new group's own keys imply for those that it leaves out."""
+    marks, meanings = rule.group_aliases or ({}, {})
+    implied: Group = {}
+    if all(given.get(key, defaults.get(key)) == x for key, x in marks.items()):
+        for key, meaning in meanings.items():
+            if key in given:
+                implied |= (
+                    {meaning: given[key]} if isinstance(meaning, str) else meaning
+                )
+    return {key: x for key, x in implied.items() if key not in given}
+
+
 def initial_shared(rule: Rule, group: Group) -> Group:
     starts = {
         info.key: (

@@ -98,6 +98,8 @@ class Rule:
     """Whether it draws random numbers, by the hyperparameter `seed`."""
     group_keys: tuple[str, ...] = ()
     group_constants: Mapping[str, Any] = field(default_factory=dict)
+    group_aliases: tuple[Mapping[str, Any], ...] = ()
+    """The settings that mark a kind of group, and what its own keys mean there."""
     peer: PeerLayout = field(default_factory=PeerLayout)
     step: StepCount | None = StepCount.TENSOR
     eager_state: bool = False
