@@ -137,6 +137,26 @@ def test_tables_that_are_bare_parameters_are_embeddings():
     assert for_the_method(optim.create(model, "soap")) == HIDDEN | {"mix"}
 
 
+@pytest.mark.parametrize("fallback", [None, "sgd"])
+def test_a_thin_hidden_matrix_gets_muon(fallback):
+    model = nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 3))
+    created = optim.create(model, "MuonAdamW", fallback=fallback)
+    train(model, created, lambda m: m(torch.ones(8)).sum(), 1)
+    assert "momentum_buffer" in created.state[model[0].weight]
+
+
+@pytest.mark.parametrize("method", ["NorMuon", "AdaMuon"])
+@pytest.mark.parametrize(("more", "decay"), [({}, 0.1), ({"adamw_wd": 0.2}, 0.2)])
+def test_a_class_with_its_own_adamw_decays_the_head_but_no_vector(method, more, decay):
+    model = nn.Sequential(nn.Linear(8, 8), nn.RMSNorm((2, 8)), nn.Linear(8, 3))
+    expected = copy.deepcopy(model).requires_grad_(False)
+    expected[0].weight *= 1 - 0.1
+    expected[2].weight *= 1 - decay
+    created = optim.create(model, method, 1.0, 0.1, adamw_lr=1.0, **more)
+    train(model, created, lambda m: 0 * m(torch.ones(2, 8)).sum(), 1)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
 def test_exclude_include_and_fallback():
     model = convolutional()
     lion = functools.partial(optim.Lion, lr=0.5)

@@ -81,13 +81,15 @@ class Creator:
         chosen -= picked(model, exclude, "exclude")
         chosen |= picked(model, include, "include") & names.keys()
         keys = _stacking_keys(model, names, method)
+        if suited is not None and method.leaves_open(_OWN_FALLBACK):
+            # By shape alone, the class would leave a thin matrix, as LoRA's, to its AdamW.
+            keys = {p: keys[p] | {_OWN_FALLBACK: True} for p in names}
         own = overridden(model, names, overrides)
         if suited is not None:
             chosen -= _refused(method, {p: keys[p] | own[p] for p in chosen})
         if steps_all:
-            keys = {
-                p: keys[p] if p in chosen else {_OWN_FALLBACK: False} for p in names
-            }
+            rest = _own_fallback_keys(method)
+            keys = {p: keys[p] if p in chosen else rest for p in names}
             chosen = set(names)
         elif fallback is False and len(chosen) < len(names):
             raise ValueError("`exclude` needs a fallback, but `fallback` is False")
@@ -124,11 +126,21 @@ def _joined(
     return Combined(**{method.name: method(chosen), second: fallback(rest)})
 
 
+def _own_fallback_keys(method: Recipe) -> Group:
+    """`weight_decay` is for all parameters, also where the class's AdamW has its own."""
+    keys: Group = {_OWN_FALLBACK: False}
+    _, meanings = method.rule and method.rule.group_aliases or ({}, {})
+    decay = meanings.get("weight_decay")
+    if isinstance(decay, str) and method.leaves_open(decay):
+        keys |= {k: x for k, x in method.arguments.items() if k == "weight_decay"}
+    return keys
+
+
 def _stacking_keys(
     model: nn.Module, names: Names, method: Recipe
 ) -> dict[Tensor, Group]:
     """Tells a class that asks whether a tensor is a kernel or a stack of experts."""
-    if not method.takes("batch_dims") or "batch_dims" in method.arguments:
+    if not method.leaves_open("batch_dims"):
         return {p: {} for p in names}
     experts = stacks(model, names)
     return {p: {"batch_dims": int(p in experts)} if p.ndim > 2 else {} for p in names}

@@ -50,6 +50,9 @@ class Recipe:
             return key in self.rule.defaults or key in arguments
         return key in arguments
 
+    def leaves_open(self, key: str) -> bool:
+        return self.takes(key) and self.arguments.get(key) is None
+
     def own_states(self, by_key: Mapping[str, Any]) -> dict[str, Any]:
         keys = [info.key for info in self.rule.states] if self.rule else []
         return {key: value for key, value in by_key.items() if key in keys}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .names import Names
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
 _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 """Those whose kernels have as many dimensions as a stack of matrices."""
 _LOOKED_UP = re.compile(r"emb|token|(^|_)pos(_|$|ition)", re.IGNORECASE)
@@ -16,7 +17,7 @@ _LOOKED_UP = re.compile(r"emb|token|(^|_)pos(_|$|ition)", re.IGNORECASE)
 
 def vectors(model: nn.Module, names: Names) -> set[Tensor]:
     """With the biases and gains that have more dimensions, as those of experts do."""
-    gains = _parameters(x for x in model.modules() if isinstance(x, nn.LayerNorm))
+    gains = _parameters(x for x in model.modules() if isinstance(x, _NORMS))
     return {
         p
         for p, (name, *_) in names.items()
