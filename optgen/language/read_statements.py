@@ -249,6 +249,13 @@ class StatementReader(ExpressionReader):
             return self._counted(node, bounds[0])
         if len(bounds) == 1 and split(bounds[0])[0] == "len":
             bounds = [literal(len(bounds[0].args[0].args))]
+        # Arithmetic such as `Min(5, 2) - 1` is worked out only after reading.
+        if (
+            len(bounds) == 1
+            and not bounds[0].is_number
+            and bounds[0].atoms(sympy.Number)
+        ):
+            return self._counted(node, bounds[0])
         values = [bound.evalf() if bound.is_number else bound for bound in bounds]
         whole = all(v.is_Number and float(v).is_integer() for v in values)
         if not whole or not 1 <= len(values) <= 3 or values[2:] == [0]:

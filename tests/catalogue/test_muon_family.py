@@ -278,3 +278,25 @@ def test_group_aliases_name_hyperparameters(aliases, tmp_path):
     """
     with pytest.raises(SpecError, match="`group_aliases` takes two dicts"):
         load(tmp_path, text).build()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        '"quintic", 4, dtype="float32", gram=True',
+        '(1.5, -0.5, 0.0), 9, dtype="float16"',
+    ],
+)
+def test_a_spec_may_call_newton_schulz_with_constants(arguments, tmp_path):
+    text = f"""
+    from optgen.specs.orthogonalization import newton_schulz
+
+    @optimizer
+    def Trial(p, g, t):
+        p = newton_schulz(g, False, {arguments})
+    """
+    p, p.grad = random_tensors([(4, 12)] * 2)
+    load(tmp_path, text).build()([p], implementation="foreach").step()
+    left, _, right = torch.linalg.svd(p.grad, full_matrices=False)
+    assert torch.linalg.matrix_norm(p - left @ right, 2) < 0.4

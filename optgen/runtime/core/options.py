@@ -39,7 +39,7 @@ def check_number(name: str, value: Any, default: Any, nullable: bool) -> None:
 
 def check_numbers(rule: Rule, group: Group) -> None:
     for name, default in rule.defaults.items():
-        value = group.get(name) if name in rule.optional else group[name]
+        value: Any = group.get(name) if name in rule.optional else group[name]
         if name in rule.tables and isinstance(plain(value), tuple | list):
             default = (rule.rows.get(name),) * len(value)
         check_number(name, value, default, name in rule.nullable)
@@ -124,7 +124,7 @@ def with_numbers(rule: Rule, group: Group, device: torch.device | None = None) -
     its other tensors on `device`. A group of Python constants is returned itself."""
     result = group
     for name in rule.defaults:
-        value = group.get(name)
+        value: Any = group.get(name)
         kind = type(value)
         if kind in _CONSTANT_TYPES or value is None and name in rule.nullable:
             continue

@@ -129,8 +129,8 @@ def _joined(
 def _own_fallback_keys(method: Recipe) -> Group:
     """`weight_decay` is for all parameters, also where the class's AdamW has its own."""
     keys: Group = {_OWN_FALLBACK: False}
-    _, meanings = method.rule and method.rule.group_aliases or ({}, {})
-    decay = meanings.get("weight_decay")
+    aliases = method.rule and method.rule.group_aliases
+    decay = aliases[1].get("weight_decay") if aliases else None
     if isinstance(decay, str) and method.leaves_open(decay):
         keys |= {k: x for k, x in method.arguments.items() if k == "weight_decay"}
     return keys
