@@ -47,6 +47,11 @@ VARIANTS = [
     ("SGDW", {"momentum": 0.9}),
     ("Shampoo", {"momentum": 0.9}),
     ("AdamWScheduleFree", {"lr": 1e-5}),
+    ("AdaMuon", {"betas": (0.9, 0.999999)}),
+    (
+        "BlockedShampoo",
+        {"start_preconditioning_step": 1, "preconditioning_compute_steps": 10},
+    ),
     ("AdEMAMix", {"betas": (0.9, 0.999, 0.99)}),
     ("APOLLO", {"rank": 4, "eps": 1e-12, "disable_nl": True}),
     ("Kron", {"precond_lr": 0.5}),
