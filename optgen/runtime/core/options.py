@@ -39,7 +39,7 @@ def check_number(name: str, value: Any, default: Any, nullable: bool) -> None:
 
 def check_numbers(rule: Rule, group: Group) -> None:
     for name, default in rule.defaults.items():
-        value = group.get(name) if name in rule.optional else group[name]
+        value: Any = group.get(name) if name in rule.optional else group[name]
         if name in rule.tables and isinstance(plain(value), tuple | list):
             default = (rule.rows.get(name),) * len(value)
         check_number(name, value, default, name in rule.nullable)
@@ -93,6 +93,19 @@ def group_defaults(rule: Rule, arguments: Group) -> Group:
     return defaults | initial_shared(rule, defaults)
 
 
+def aliased(rule: Rule, defaults: Group, given: Group) -> Group:
+    """What a new group's own keys imply for those that it leaves out."""
+    marks, meanings = rule.group_aliases or ({}, {})
+    implied: Group = {}
+    if all(given.get(key, defaults.get(key)) == x for key, x in marks.items()):
+        for key, meaning in meanings.items():
+            if key in given:
+                implied |= (
+                    {meaning: given[key]} if isinstance(meaning, str) else meaning
+                )
+    return {key: x for key, x in implied.items() if key not in given}
+
+
 def initial_shared(rule: Rule, group: Group) -> Group:
     starts = {
         info.key: (
@@ -111,7 +124,7 @@ def with_numbers(rule: Rule, group: Group, device: torch.device | None = None) -
     its other tensors on `device`. A group of Python constants is returned itself."""
     result = group
     for name in rule.defaults:
-        value = group.get(name)
+        value: Any = group.get(name)
         kind = type(value)
         if kind in _CONSTANT_TYPES or value is None and name in rule.nullable:
             continue
