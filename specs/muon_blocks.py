@@ -38,7 +38,9 @@ def as_blocks(x, p, batch_dims, split):
     """`x` as a stack of blocks; their heights, as a tensor; and whether they are tall."""
     count, rows, columns = layout(p, batch_dims)
     equal = split if split is not None and nesting(split) == 0 else 1
-    assert equal >= 1 and rows % equal == 0, f"{rows} rows do not make split={split} equal blocks"
+    assert equal >= 1 and equal % 1 == 0 and rows % equal == 0, (
+        f"the rows do not make split={split} equal blocks"
+    )
     x = reshape(x, (count, rows, -1))
     height = mean_height(rows, split)
     ones = leading(x, 1) ** 0

@@ -261,8 +261,9 @@ def test_bad_settings_are_refused_by_the_constructor(settings, words):
 @pytest.mark.parametrize("split", [3, 0, 1.6, (4, 3), (8, 0), ()], ids=str)
 def test_a_split_that_does_not_fit_changes_nothing(split):
     p = torch.ones(8, 4)
-    optimizer = make("MuonAdamW", [p], split=split)
-    with pytest.raises((ValueError, RuntimeError), match="8 rows do not make"):
+    optimizer = make("MuonAdamW", [p])
+    optimizer.param_groups[0]["split"] = split
+    with pytest.raises((ValueError, RuntimeError), match="rows do not make"):
         take_steps(optimizer, [0])
     assert (p == 1).all() and not optimizer.state[p]
 

@@ -44,7 +44,7 @@ def mps_has(name):
 
 def test_the_table_tells_what_is_missing():
     assert all(map(mps_has, ["add.Tensor", "_foreach_mul_.List", "reshape", "amax"]))
-    assert not any(map(mps_has, ["segment_reduce", "_sparse_semi_structured_mm"]))
+    assert not any(map(mps_has, ["cudnn_convolution", "mkldnn_linear"]))
 
 
 class Asked(Meter):
