@@ -10,6 +10,7 @@ from optgen.backends.graph import GraphWriter
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
+from optgen.ir.narrow_values import factor_outside
 from optgen.ir.nodes import FALSE, TRUE, Kind, Loop, Node, postorder, tensor_args
 from optgen.ir.statements import Note
 
@@ -103,6 +104,9 @@ class TraceWriter(GraphWriter):
         )
 
     def operation(self, node: Node) -> Code:
+        is_unnamed = node.op == "spread" and node.args[0] not in self.known
+        if is_unnamed and "cast" in self.algorithm.ops:
+            node = factor_outside(node)  # The step does not round this product either.
         if node.op != "total":
             return super().operation(node)
         share, applies = (self.code(arg).text for arg in node.args)

@@ -22,11 +22,11 @@ def _widened_step(step: Step) -> Step:
     if isinstance(step, Branch):
         return Branch(step.test, _widened(step.then), _widened(step.otherwise))
     if isinstance(step, Let) and step.value.kind is Kind.PARAM:
-        return dataclasses.replace(step, value=transform(step.value, _factor_outside))
+        return dataclasses.replace(step, value=transform(step.value, factor_outside))
     return step
 
 
-def _factor_outside(node: Node) -> Node:
+def factor_outside(node: Node) -> Node:
     if node.op == "spread" and node.attr is None and node.args[0].op == "mul":
         factor, matrix = node.args[0].args
         if factor.kind <= Kind.SCALAR:

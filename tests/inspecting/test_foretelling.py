@@ -33,7 +33,9 @@ from tests.support import (
     set_gradients,
 )
 
-USUAL = "AdamW Adafactor SparseAdam Prodigy SOAP AdamWScheduleFree MoMo SGLD".split()
+USUAL = (
+    "AdamW Adafactor SparseAdam Prodigy SOAP Muon AdamWScheduleFree MoMo SGLD".split()
+)
 
 
 def rms(x):

@@ -112,7 +112,7 @@ class DryRun:
         )
         scalars = self.rule.inputs.scalars if self.rule.inputs else ()
         inputs = self.inputs | {key: self.group.get(f"<{key}>") for key in scalars}
-        settings = {key: self.group[key] for key in self.rule.defaults}
+        settings = {key: self.group.get(key) for key in self.rule.defaults}
         return (
             first_among("hyperparameter", settings, unbounded=True)
             or first_among("weights", {"": self.weights})
