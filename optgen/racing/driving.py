@@ -27,7 +27,9 @@ class Driver:
         fallback_rate: float | None = None,
     ) -> None:
         self._entrant = entrant
-        settings = entrant.settings | {"lr": rate}
+        settings = {key: x for key, x in entrant.settings.items() if key != "lr"}
+        if rate is not None:
+            settings[entrant.rate_key] = rate
         schedule = (
             None if entrant.declares("schedule") else settings.pop("schedule", None)
         )
@@ -44,7 +46,8 @@ class Driver:
         # An average of the weights has this key too, but starts in training mode.
         schedule_free = groups[0].get("train_mode") is False
         self.schedule = schedule or ("constant" if schedule_free else "decay")
-        self._peaks = [group.get("lr") for group in groups]
+        keys = [entrant.rate_key if entrant.rate_key in x else "lr" for x in groups]
+        self._peaks = [(key, x.get(key)) for key, x in zip(keys, groups, strict=True)]
         self._params = [p for group in groups for p in group["params"]]
         members = getattr(self.optimizer, "optimizers", {"": self.optimizer}).values()
         self._asked = {
@@ -82,9 +85,10 @@ class Driver:
         getattr(self.optimizer, mode, bool)()
 
     def scale_rates(self, factor: float) -> None:
-        for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+        groups = self.optimizer.param_groups
+        for group, (key, peak) in zip(groups, self._peaks, strict=True):
             if peak is not None:
-                group["lr"] = peak * factor
+                group[key] = peak * factor
 
     def step(self, loss_of: Callable[[], Tensor], probes: torch.Generator) -> float:
         """The loss before the step. `probes` draws the Hessian's random vectors."""

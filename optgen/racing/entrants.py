@@ -15,6 +15,8 @@ from optgen.checking.foreign import import_class
 from optgen.errors import OptgenError, suggestion
 from optgen.targets import SpecFile, resolve
 
+_RATE_KEYS = ("lr", "learning_rate", "η")
+
 
 @dataclass(frozen=True)
 class Entrant:
@@ -26,6 +28,11 @@ class Entrant:
 
     def declares(self, key: str) -> bool:
         return key in inspect.signature(self.cls).parameters
+
+    @property
+    def rate_key(self) -> str:
+        """What its constructor calls the learning rate. In `settings` that is `lr`."""
+        return next(filter(self.declares, _RATE_KEYS), "lr")
 
 
 def entrants(targets: Sequence[str]) -> list[Entrant]:
@@ -44,14 +51,26 @@ def entrants(targets: Sequence[str]) -> list[Entrant]:
 
 def _entrants(target: str) -> list[Entrant]:
     subject, settings = _with_settings(target)
-    rate = settings.get("lr")
-    if rate is not None and not is_rate(rate):
-        raise OptgenError(f"{target}: `lr` must be a number above 0, or None")
     written = ", ".join(f"{key}={value!r}" for key, value in settings.items())
     return [
-        Entrant(f"{name}({written})" if written else name, cls, settings, file)
+        _with_rate_as_lr(
+            Entrant(f"{name}({written})" if written else name, cls, settings, file)
+        )
         for name, cls, file in _classes(subject)
     ]
+
+
+def _with_rate_as_lr(entrant: Entrant) -> Entrant:
+    settings = {}
+    for key, value in entrant.settings.items():
+        if key in ("lr", entrant.rate_key):
+            if value is not None and not is_rate(value):
+                raise OptgenError(
+                    f"{entrant.name}: `{key}` must be a number above 0, or None"
+                )
+            key = "lr"
+        settings[key] = value
+    return replace(entrant, settings=settings)
 
 
 def is_rate(value: object) -> bool:

@@ -3,6 +3,7 @@
 import io
 import math
 import statistics
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from optgen.racing.standings import Standing
 
 _COLOURS = [f"C{index}" for index in range(10) if index != 7]  # That one is grey.
 _GREY = "0.8"
+_TITLE_WIDTH = 120
 
 
 def picture(rows: Sequence[Standing], title: str, file_format: str) -> bytes:
@@ -62,7 +64,8 @@ def drawn(rows: Sequence[Standing], title: str) -> Any:
         panels["curves"].axhline(row.loss, color="0.4", linestyle=":", linewidth=1)
         if crowded:
             panels["ranks"].axvline(row.loss, color="0.4", linestyle=":", linewidth=1)
-    figure.suptitle(title, wrap=True)
+    # matplotlib's own wrapping reads dollar signs as a formula, whatever it is told.
+    figure.suptitle(textwrap.fill(title, _TITLE_WIDTH))
     return figure
 
 

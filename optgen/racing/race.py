@@ -84,9 +84,10 @@ class Race:
         """The middle of its sweep, or None if it takes no rate; and a trial optimizer."""
         model, arguments = self.task.model(), inspect.signature(entrant.cls).parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in arguments.values())
-        default = arguments["lr"].default if "lr" in arguments else None
+        declared = arguments.get(entrant.rate_key)
+        default = declared.default if declared else None
         centre = float(default) if default and is_rate(default) else _USUAL_RATE
-        if "lr" in entrant.settings or not ("lr" in arguments or takes_any):
+        if "lr" in entrant.settings or not (declared or takes_any):
             given = entrant.settings.get("lr")
             return given, Driver(entrant, model, given)
         try:

@@ -114,7 +114,8 @@ def test_a_crowd_is_ranked_and_its_names_stay_text():
     for row in rows:
         for run in row.result.sweep:
             run.losses = [9, 3]
-    drawing = plots.picture(rows, "title", "svg").decode()
+    drawing = plots.picture(rows, "from $5 to 10% of $x_", "svg").decode()
+    assert "<!-- from $5 to 10% of $x_ -->" in drawing
     # Once in the ranking, and once in the legend.
     assert [drawing.count(f"<!-- {names[i]} -->") for i in (0, -1)] == [2, 1]
 

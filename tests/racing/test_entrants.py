@@ -206,6 +206,18 @@ def test_a_rate_that_is_required_absent_or_refused():
         assert rows[name].loss < rows[name].curve.losses[0]
 
 
+@pytest.mark.parametrize("key", ["η", "learning_rate"])
+def test_a_rate_by_another_name_is_swept_and_scheduled_alike(key, tmp_path):
+    def sweep(name, settings=""):
+        file = tmp_path / f"{name}.py"
+        file.write_text(TWO_SPECS.replace("lr", name), encoding="utf-8")
+        (row,) = race(f"{file}:Half(implementation='single', {settings})").values()
+        return {run.rate: run.loss for run in row.result.sweep}
+
+    assert sweep(key) == sweep("lr")
+    assert 0.07 in sweep(key, f"{key}=0.07")
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize(
     "target",
