@@ -1,4 +1,7 @@
-"""A small transformer that learns the text of Python's own help topics, byte by byte."""
+"""A small transformer that learns the text of Python's own help topics, byte by byte.
+
+It is apart from the race's task on purpose: docs/memory.md has this very model's losses.
+"""
 
 import math
 from collections.abc import Callable

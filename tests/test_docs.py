@@ -45,12 +45,22 @@ def test_a_pages_examples_run_in_order(page, workplace, monkeypatch):
             exec(compile(text, str(path), "exec"), vars(script))
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)$", prose(page))
+    return [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(
-        r"\]\((?!https?:|#)([\w./-]+)[#\w-]*\)", BLOCK.sub("", page.read_text())
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose(page))
+    for file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
 @pytest.mark.inductor
