@@ -52,7 +52,7 @@ def refined(factor, basis, size, eps, resolution):
 )
 def KLSOAP(
     p, g, t,
-    m=State("exp_avg"), v=State("exp_avg_sq"),
+    m=State("exp_avg"), v=State("exp_avg_sq", exact=True),  # In int8 the run would stray.
     L=State(
         "GG_0", shape=left_square, dtype="float32", exact=True,
         init=lambda p, init_factor: init_factor * eye(shape(p)[0]),

@@ -1,6 +1,17 @@
 from sympy import sqrt
 
-from optgen import Peer, Shared, State, bands, cast, norm, optimizer, reshape, sum, unbands
+from optgen import (
+    Peer,
+    Shared,
+    State,
+    bands,
+    cast,
+    norm,
+    optimizer,
+    reshape,
+    sum,
+    unbands,
+)
 from optgen.specs.muon_blocks import (
     ADAMW_KEYS,
     adam_direction,
@@ -30,7 +41,7 @@ def one_for_each_row(p, batch_dims):
 )
 def NorMuon(
     p, g, t,
-    b=State("momentum_buffer"),
+    b=State("momentum_buffer", exact=True),  # int8's noise would double a low-rank step.
     r=State("second_momentum_buffer", shape=one_for_each_row, dtype="float32", exact=True),
     m=State("exp_avg"), v=State("exp_avg_sq"),
     base_lr=Shared("base_lr", lambda lr: lr),

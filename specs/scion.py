@@ -42,7 +42,7 @@ def by_lines(d, p, columns, normalized, transpose):
 )
 def Scion(
     p, g, t,
-    d=State("d"),
+    d=State("d", exact=True),  # int8's noise would double a low-rank step.
     *, lr=1e-3, momentum=0.1, constraint=False, norm_type=1, scale=1.0,
     weight_decay=0.0, weight_decouple=True, normalized=None, transpose=False, max_scale=False,
     ns_steps=5, ns_dtype="bfloat16", ns_gram=False,

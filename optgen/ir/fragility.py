@@ -38,13 +38,15 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
     declared, state = slot.stored.declared, slot.variable
     if not isinstance(declared, State):
         return Fragility()
-    exact = declared.exact or algorithm.param in postorder([slot.init])
+    is_copy = algorithm.param in postorder([slot.init])
+    exact = declared.exact or is_copy
     if state.kind < Kind.SHAPED:  # One number is never narrowed.
         return Fragility(exact)
     uses = _Uses(algorithm, state)
     if uses.holds_indices():
         return Fragility(exact=True, precise=True)
-    exact = exact or uses.copies_weights()
+    is_copy = is_copy or uses.copies_weights()
+    exact = exact or is_copy
     # A small state that declares a dtype is in float32 at least.
     if state.kind is Kind.SHAPED and declared.dtype:
         return Fragility(exact)
@@ -52,7 +54,8 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
     precise = any(map(uses.has_other_factor, products)) or uses.cancels()
     if precise is True:
         return Fragility(exact, precise=True)
-    underflows = not exact and uses.needs_range(directly=True)
+    is_safe = is_copy or exact and declared.dtype
+    underflows = not is_safe and uses.needs_range(directly=True)
     avoids = {"float16": underflows, "int8": uses.compounds()}
     moves = algorithm.results[state] is not state and uses.steers()
     faint = uses.needs_range(directly=False) or uses.holds_steps()
@@ -60,7 +63,7 @@ def fragility(algorithm: Algorithm, slot: Slot) -> Fragility:
         exact,
         tuple(name for name, found in avoids.items() if found),
         precise,
-        exact and moves or bool(products),
+        bool(is_safe and moves or products),
         faint and not (exact or underflows),
     )
 
@@ -137,8 +140,8 @@ class _Uses:
         return self.state in postorder(results, tensor_args)
 
     def needs_range(self, directly: bool) -> bool:
-        """Whether it holds squares, divides, or shrinks with the gradient and is then
-        scaled back up. float16 underflows on all three, and overflows on the first.
+        """Whether it holds squares, divides, or shrinks with the gradient and either with
+        the learning rate too or to be scaled back up. float16 underflows on all of these.
         `directly` leaves out the uses that make no step large: those such as its sign,
         and those by way of another state.
         """
@@ -150,7 +153,8 @@ class _Uses:
             directly,
         )
         lowest = min(degrees.get(node, degree) for node in uses)
-        return degree > 1 or divides or degree > max(lowest, 0)
+        shrinks_twice = degree > 0 and self.holds_steps()
+        return degree > 1 or divides or shrinks_twice or degree > max(lowest, 0)
 
     def holds_indices(self) -> bool:
         """Whether it is the order of a `take` or a `put`. bfloat16 counts only to 256."""
@@ -192,14 +196,41 @@ class _Uses:
         return not self.others.isdisjoint(postorder([node], tensor_args))
 
     def products(self) -> list[Node]:
-        """The matrix products that it enters. They can scale its smallest directions,
-        which hold nothing but its rounding errors, up to the size of the largest."""
+        """The matrix products by which it enters the weights. They can scale its smallest
+        directions, which hold nothing but its rounding errors, up to the largest's size.
+        """
         reached = self._reached(_values)
+        step = postorder([self.algorithm.results[self.algorithm.param]], tensor_args)
+        dividends = (n.args[0] for n in step if n.op == "div" and _by_tensor(n))
+        magnified = set(postorder(dividends, tensor_args))
         return [
             node
-            for node in self.nodes
-            if node in reached and _multiplies_matrices(node)
+            for node in step
+            if node in reached
+            and _multiplies_matrices(node)
+            and (node in magnified or not self._rotates(node))
         ]
+
+    def _rotates(self, product: Node) -> bool:
+        """Whether a factor is orthogonal, so that errors keep their size."""
+        return product.op == "matmul" and any(
+            self._is_orthogonal(arg, frozenset()) for arg in product.args
+        )
+
+    def _is_orthogonal(self, node: Node, assumed: frozenset[Node]) -> bool:
+        if node in self.others and node not in assumed:
+            (slot,) = (x for x in self.algorithm.slots if x.variable is node)
+            values = slot.init, self.algorithm.results[node]
+            return all(self._is_orthogonal(x, assumed | {node}) for x in values)
+        if node.op == "result":
+            return (node.args[0].op, node.attr) in (("qr", 0), ("eigh", 1))
+        if node.op in ("transpose", "fit"):
+            return self._is_orthogonal(node.args[0], assumed)
+        if node.op == "where" and node.args[0].kind is Kind.HOST:
+            return all(self._is_orthogonal(x, assumed) for x in node.args[1:])
+        if node.op == "put" and node.args[1].op == "argsort":
+            return self._is_orthogonal(node.args[2], assumed)
+        return node.op == "eye" or node in assumed
 
     def has_other_factor(self, product: Node) -> bool:
         """Whether the factor comes from another state, so that nothing bounds the step."""
@@ -236,6 +267,10 @@ class _Uses:
 def _clips(node: Node) -> bool:
     """A factor that is clipped at 1 is just 1 for small gradients."""
     return node.op in ("maximum", "minimum") and ONE in node.args
+
+
+def _by_tensor(quotient: Node) -> bool:
+    return quotient.args[1].kind > Kind.SCALAR
 
 
 def _is_bounded(node: Node) -> bool:

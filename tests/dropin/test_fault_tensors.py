@@ -228,9 +228,8 @@ def drift(optimizer):
         return value * 0.97 if type(value) is float and value != 1 else value
 
     group = optimizer.param_groups[0]
-    group.update(
-        {key: moved(group[key]) for key in rule_of(type(optimizer).__name__).defaults}
-    )
+    keys = group.keys() & rule_of(type(optimizer).__name__).defaults
+    group.update({key: moved(group[key]) for key in keys})
 
 
 @sweep(turn=2)

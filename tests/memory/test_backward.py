@@ -295,6 +295,7 @@ def test_a_lazy_module_steps():
     assert len(optimizer.state) == 2 and model.weight.grad is None
 
 
+@pytest.mark.filterwarnings("ignore:another optimizer already steps")
 def test_what_it_cannot_do_is_said_at_once():
     model, optimizer = stepping()
     first, second = model.parameters()

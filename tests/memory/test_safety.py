@@ -52,6 +52,7 @@ VARIANTS = [
         "BlockedShampoo",
         {"start_preconditioning_step": 1, "preconditioning_compute_steps": 10},
     ),
+    ("BlockedShampoo", {"decoupled_learning_rate": False, "lr": 1e-4}),
     ("AdEMAMix", {"betas": (0.9, 0.999, 0.99)}),
     ("APOLLO", {"rank": 4, "eps": 1e-12, "disable_nl": True}),
     ("Kron", {"precond_lr": 0.5}),
@@ -216,6 +217,7 @@ def test_adamw_takes_no_great_step_in_float16(dtype, state_dtype, implementation
         assert (p - before).abs().max() <= 7.3e-3
 
 
+@pytest.mark.filterwarnings("ignore:state_dtype puts")
 def test_a_dict_is_obeyed_with_a_warning():
     (p,) = random_tensors([(8,)])
     adamw = make("AdamW", [p], state_dtype={"exp_avg_sq": F16})

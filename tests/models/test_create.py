@@ -175,6 +175,7 @@ def test_exclude_include_and_fallback():
     )
 
 
+@pytest.mark.filterwarnings("ignore:state_dtype puts")
 def test_each_class_gets_the_keys_that_are_its_own():
     dtypes = {"momentum_buffer": "bfloat16", "exp_avg": "float16"}
     overrides = {"weight": {"momentum": 0.5, "lr": 0.25}}

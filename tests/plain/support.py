@@ -26,7 +26,8 @@ def disagreements(spec, cls, settings, dtype=torch.float64, variants=VARIANTS, *
 
 def started(spec, cls, settings, dtype=torch.float32, shapes=SHAPES, **more):
     """An optimizer with two groups of seeded parameters, ready to step."""
-    shapes = accepted_shapes(spec.build(), settings, shapes)
+    full = spec.build()
+    shapes = accepted_shapes(full, settings, shapes) or accepted_shapes(full, settings)
     if spec.conventions.sparse == "only":
         shapes = [shape for shape in shapes if shape]
     params = random_tensors(shapes, dtype=dtype)
