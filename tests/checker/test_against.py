@@ -208,6 +208,7 @@ def test_a_count_for_the_whole_group_is_a_warning(against):
         ("lion", "optgen.optim.Lion"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_peer_passes(spec, dotted, capsys):
     assert optgen("verify", spec, "--against", dotted, *FEW) == 0
     assert " ok" in capsys.readouterr().out

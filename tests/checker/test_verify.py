@@ -73,6 +73,7 @@ def plant(monkeypatch):
         "one d",
     ],
 )
+@pytest.mark.one_in(5)
 def test_a_wrong_optimizer_fails_in_every_dtype(name, right, wrong, dtype, tmp_path):
     row = checked(name, miscopied(name, right, wrong, tmp_path), dtypes=[dtype])
     assert re.search("(parameter|shared) .*at step", row.faults()[dtype].fault)

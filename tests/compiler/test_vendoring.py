@@ -89,6 +89,7 @@ open("optimizer.pickle", "wb").write(pickle.dumps(optimizer))
     assert p[0].item() == pytest.approx(PLAIN_FIRST_STEP - 0.1 / (1 - 0.75**2) ** 0.5)
 
 
+@pytest.mark.wide
 def test_a_spec_builds_in_an_ipython_cell(tmp_path):
     cells = [
         PLAIN,
