@@ -21,7 +21,7 @@ from tests.support import (
 
 EVERY = {name: {"implementation": name} for name in IMPLEMENTATIONS}
 FUSED = {"fused": EVERY["fused"]}
-COMPILED_IN_CI = ("SGD", "AdamW", "NAdam", "Rprop", "CautiousAdamW", "Muon")
+COMPILED_IN_CI = ("SGD", "AdamW", "Rprop", "CautiousAdamW", "Muon")
 
 
 def assert_agreement(name, settings, variants, dtype, device, **more):
@@ -50,14 +50,17 @@ def test_implementations_agree_with_the_reference(name, dtype, device):
     settings = configurations(algorithm(name), optimizer_class(name), 4 if WIDE else 2)
     if dtype is not torch.float64 and not WIDE:
         settings = settings[-1:]
-    elif name in THINNED and not WIDE:
-        settings = [settings[0], *settings[-2:]]
+    elif not WIDE:
+        # The last two are combinations, which between them turn most switches.
+        alone = [] if name in THINNED else settings[1:-2:2]
+        settings = [settings[0], *alone, *settings[-2:]]
     for each in settings:
         assert_agreement(name, each, EVERY, dtype, device)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", SPECS)
+@pytest.mark.one_in(3)
 def test_capturable_agrees_with_the_reference_or_is_refused(name, device):
     if algorithm(name).decomposes:
         with pytest.raises(ValueError, match="cannot be capturable"):

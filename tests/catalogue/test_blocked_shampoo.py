@@ -39,6 +39,7 @@ UNMERGED = {"shape_interpretation": False}
     ],
     ids=str,
 )  # fmt: skip
+@pytest.mark.one_in(2)
 def test_blocked_shampoo_matches_the_peer(settings):
     settings, second = BUSY | settings, {"lr": 0.02}
     peer = peer_class("BlockedShampoo")

@@ -209,6 +209,7 @@ def refusal(base, patch):
 
 
 @pytest.mark.parametrize("base", SPECS)
+@pytest.mark.one_in(2)
 def test_every_patch_fits_or_says_why_not(base):
     spec = SPECS[base]
     arguments = {h.name for h in read_spec(spec).hyperparameters}

@@ -41,6 +41,7 @@ def test_the_comparison_of_survivors_notices_a_small_change():
         ("Yogi", "/ sign("),
     ],
 )
+@pytest.mark.one_in(2)
 def test_an_error_that_needs_a_case_of_its_own_is_caught(name, planted):
     mutants = [m for m in candidates(checker_for(name).program) if planted in m.text]
     assert mutants

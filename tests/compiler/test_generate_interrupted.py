@@ -106,7 +106,7 @@ def update(tmp_path_factory):
     "name, mode",
     [("SIGINT", "again"), ("SIGTERM", "once"), ("SIGINT", "failing"), ("SIGTERM", "failing")],
 )  # fmt: skip
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(4)
 def test_a_signal_at_any_point_leaves_the_old_folder_or_the_new(update, name, mode):
     trees = [tree(out) for out in update.stopped(name, mode)]
     whole = [update.old] if mode == "failing" else [update.old, update.new]

@@ -72,6 +72,7 @@ def test_importing_the_optimizers_loads_no_compiler(tmp_path):
     assert not {"jinja2", "black"} & set(loaded)
 
 
+@pytest.mark.wide
 def test_a_class_built_in_a_script_is_pickled_to_another_process(tmp_path):
     ending = """
 import pickle, torch

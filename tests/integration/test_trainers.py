@@ -58,6 +58,7 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "Muon", "AdamWScheduleFree"])
 @pytest.mark.parametrize("trainer", FIRST_CHECKPOINTS)
+@pytest.mark.one_in(2)
 def test_a_resumed_run_ends_where_an_unbroken_one_does(
     run, trainer, optimizer, tmp_path
 ):

@@ -67,6 +67,7 @@ def test_it_is_the_float32_run(name, implementation):
     ],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_on_a_networks_gradients_and_large_tensors(keywords):
     model = torch.nn.Sequential(
         torch.nn.Linear(520, 520), torch.nn.Tanh(), torch.nn.Linear(520, 3)
