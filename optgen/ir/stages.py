@@ -13,6 +13,7 @@ from optgen.ir.algorithm import Algorithm
 from optgen.ir.guards import condition
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node, make, postorder, tensor_args
 from optgen.ir.rewrites import in_kernels
+from optgen.ir.small_values import slow_and_small
 from optgen.operations import MATRIX_OPERATIONS, MOVES, OPERATIONS
 
 SEE_THROUGH = ("spread", "whole", "lift")
@@ -114,7 +115,10 @@ class _Scheduler:
         self.written = {self.guards.of(x): x for x in tests if self._is_switch(x)}
         self.glue: set[Node] = set()
         self._uncast: dict[Node, Node] = {}
-        self._find_glue()
+        stored = list(self.stores.values())
+        self._add_glue(self.small + self.totals, stored)
+        if not algorithm.has_matrices:
+            self._add_glue(slow_and_small(self.need, self.glue), [])
 
     def _inlines(self, node: Node) -> bool:
         """Whether a kernel computes `node` itself, rather than take it from the glue."""
@@ -129,9 +133,9 @@ class _Scheduler:
     def _kernel_args(self, node: Node) -> list[Node]:
         return tensor_args(in_kernels(node)) if self._inlines(node) else []
 
-    def _find_glue(self) -> None:
-        pending = [(node, False) for node in self.small + self.totals]
-        pending += [(node, True) for node in self.stores.values()]
+    def _add_glue(self, outside_kernels: list[Node], stored: list[Node]) -> None:
+        pending = [(node, False) for node in outside_kernels]
+        pending += [(node, True) for node in stored]
         seen = set()
         while pending:
             node, in_kernel = entry = pending.pop()
