@@ -69,7 +69,8 @@ sanitize: $(VENV)/.tests
 	ASAN_OPTIONS=detect_leaks=0 CC=gcc \
 	OPTGEN_CFLAGS="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	$(BIN)/pytest --capture=sys -m "not inductor" -k "not vectorises" \
-		tests/native/test_kernels.py tests/memory/test_state_dtype.py tests/memory/test_rounding.py
+		tests/native/test_kernels.py tests/native/test_c_products.py \
+		tests/memory/test_state_dtype.py tests/memory/test_rounding.py
 
 # On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user gcc-mingw-w64-x86-64 wine
 test-cross: $(VENV)/.tests

@@ -1,38 +1,53 @@
 """The C and Triton that all optimizers share, joined from the files in `templates/`."""
 
 import re
+from collections.abc import Iterable
+from enum import IntEnum
 from pathlib import Path
 
-from optgen.runtime.native_c import interface
+from optgen.runtime.native_c import interface, product_interface
 
 TEMPLATES = Path(__file__).parent / "templates"
 _TRITON_FILES = ("preamble", "arithmetic", "tiles", "formats", "arguments")
 _DOCSTRING_OR_IMPORT = r'(?m)\A"""[^"]*"""|^from \.\w+ import (\([^)]*\)|.*)'
 _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_BEFORE_A_DRIVER = "C_PRELUDE + C_POOL"
+_INTERFACES = {
+    "interface.h": (
+        [interface.CFormat, interface.CRounding, interface.CMode],
+        interface.C_STRUCTS,
+    ),
+    "product_interface.h": (
+        [product_interface.CTriangle],
+        product_interface.PRODUCT_STRUCTS,
+    ),
+}
+"""The headers that are written from the runtime's own declarations."""
 
 
-def c_interface() -> str:
-    """What the C files include as "interface.h"."""
+def _declarations(
+    enums: Iterable[type[IntEnum]], structs: dict[str, dict[str, str]]
+) -> str:
     lines = [
         f"enum {{ {', '.join(f'{each.name} = {each.value}' for each in enum)} }};"
-        for enum in (interface.CFormat, interface.CRounding, interface.CMode)
+        for enum in enums
     ]
-    for name, fields in interface.C_STRUCTS.items():
+    for name, fields in structs.items():
         members = (f"    {kind} {field};" for field, kind in fields.items())
         lines += ["", "typedef struct {", *members, f"}} {name};"]
     return "\n".join(lines).replace("* ", "*") + "\n"
 
 
-def _c_file(name: str, included: set[str]) -> str:
+def c_file(name: str, included: set[str]) -> str:
     """A file with the local headers that it includes put in, each once."""
     if name in included:
         return ""
     included.add(name)
-    if name == "interface.h":
-        return c_interface()
+    if name in _INTERFACES:
+        return _declarations(*_INTERFACES[name])
     text = (TEMPLATES / "c" / name).read_text(encoding="utf-8")
     text = text.replace("#pragma once\n", "")
-    return _LOCAL_INCLUDE.sub(lambda found: _c_file(found[1], included), text)
+    return _LOCAL_INCLUDE.sub(lambda found: c_file(found[1], included), text)
 
 
 def _triton() -> str:
@@ -50,14 +65,27 @@ def string_constant(name: str, text: str, start: str = "") -> str:
 
 def shared_text_module() -> str:
     """As Python, so that a vendored package needs no data files."""
-    prelude = _c_file("prelude.h", included := set[str]())
-    header = _c_file("draws.h", included) + _c_file("loops.h", included)
+    prelude = c_file("prelude.h", included := set[str]())
+    header = c_file("draws.h", included) + c_file("loops.h", included)
     return "\n".join(
         [
             '"""The C and Triton that all optimizers\' kernels share."""\n',
-            string_constant("_C_PRELUDE", prelude),
-            string_constant("C_HEADER", header, "_C_PRELUDE"),
-            string_constant("C_DRIVER", _c_file("driver.c", included), "_C_PRELUDE"),
+            string_constant("C_PRELUDE", prelude),
+            string_constant("C_POOL", c_file("pool.h", included)),
+            string_constant("C_HEADER", header, "C_PRELUDE"),
+            string_constant("C_DRIVER", c_file("driver.c", included), _BEFORE_A_DRIVER),
             string_constant("TRITON_HEADER", _triton()),
+        ]
+    )
+
+
+def product_text_module() -> str:
+    """Apart, as only a matrix method needs it."""
+    text = c_file("product.c", {"prelude.h", "pool.h"})
+    return "\n".join(
+        [
+            '"""The C for products of matrices."""\n',
+            "from .shared_text import C_POOL, C_PRELUDE\n",
+            string_constant("C_PRODUCT", text, _BEFORE_A_DRIVER),
         ]
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from optgen.kernel_text import shared_text_module
+from optgen.kernel_text import product_text_module, shared_text_module
 
 LOADED_RUNTIME = "optgen.optim._runtime"
 """The copy that classes built in this process import, so that they and the catalogue
@@ -45,7 +45,10 @@ def runtime_modules() -> dict[str, str]:
         for path in sorted(_FOLDER.rglob("*.py"))
     }
     sources = {name: path.read_text(encoding="utf-8") for name, path in found.items()}
-    return sources | {"native.shared_text": shared_text_module()}
+    return sources | {
+        "native.shared_text": shared_text_module(),
+        "native.product_text": product_text_module(),
+    }
 
 
 def relative_imports(module: str, tree: ast.Module) -> Iterator[str]:

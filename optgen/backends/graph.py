@@ -47,15 +47,6 @@ def _is_costly(node: Node) -> bool:
     return any(n.kind >= Kind.SHAPED for n in (node, *node.args))
 
 
-def _structure(product: Node) -> str:
-    """The keyword that tells the runtime which part of a product it may leave out."""
-    if product.attr:
-        return f", symmetric={product.attr == SYMMETRIC or product.attr!r}"
-    operands = product.args[1:3] if product.op == "addmm" else product.args
-    triangles = tuple(map(triangle_of, operands))
-    return f", triangles={triangles!r}" if triangles[0] else ""
-
-
 class GraphWriter:
     """Appends to `lines`. A value that is not needed is None, or 0.0 for a scalar."""
 
@@ -201,9 +192,17 @@ class GraphWriter:
         if node.op in _TITLES:
             return Code(f"{_TITLES[node.op]}({listed})")
         if node.op in ("matmul", "addmm"):
-            listed += _structure(node)
+            listed += self._product_keywords(node)
         call = f"{node.op}({listed})"
         return Code(f"stack.restacked({call})" if changes_rank(node) else call)
+
+    def _product_keywords(self, product: Node) -> str:
+        """They tell the runtime which part of a product it may leave out."""
+        if product.attr:
+            return f", symmetric={product.attr == SYMMETRIC or product.attr!r}"
+        operands = product.args[1:3] if product.op == "addmm" else product.args
+        triangles = tuple(map(triangle_of, operands))
+        return f", triangles={triangles!r}" if triangles[0] else ""
 
     def _as_tensor(self, node: Node, kind: Kind) -> Code:
         text = self.code(node).text
@@ -258,11 +257,15 @@ class GraphWriter:
         )
         self.lines += [
             f"for {index} in {self._range(node, rounds)}:",
-            *indented([*inner.lines, update]),
+            *indented(inner.finished([*inner.lines, update])),
         ]
         name = self.names.fresh("loop")
         self.lines.append(f"{name} = {python_tuple(carried)}")
         return Code(name)
+
+    def finished(self, lines: list[str]) -> list[str]:
+        """A block of this writer's lines, once nothing more will be added to it."""
+        return lines
 
     def _inner(self) -> "GraphWriter":
         return GraphWriter(self.algorithm, self.names, self.host)

@@ -9,10 +9,11 @@ from optgen.backends.c import c_header, c_source
 from optgen.backends.checks import check_functions
 from optgen.backends.code import python_literal, python_tuple
 from optgen.backends.docstrings import class_docstring
+from optgen.backends.glue import glue_function
 from optgen.backends.inplace import InPlaceWriter
 from optgen.backends.scalars import Scalars
 from optgen.backends.shapes import shape_functions
-from optgen.backends.stages import glue_function, stage_function, stage_record
+from optgen.backends.stages import stage_function, stage_record
 from optgen.backends.templates import render
 from optgen.backends.triton import triton_source
 from optgen.backends.waiting import holds_temporaries
@@ -118,7 +119,9 @@ class _Optimizer:
         ):
             text = source(self.algorithm, self.schedule)
             self._define(KERNELS, constant, string_constant(constant, text, header))
-        return self._define(KERNELS, name, f"{name} = Native({c}, C_DRIVER, {triton})")
+        runner = "NativeWithProducts" if "matmul" in self.algorithm.ops else "Native"
+        source = f"{name} = {runner}({c}, C_DRIVER, {triton})"
+        return self._define(KERNELS, name, source)
 
     def _in_place(self, implementation: str) -> str:
         name = f"{self.prefix}_{implementation}"

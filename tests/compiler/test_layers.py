@@ -98,7 +98,9 @@ def test_only_data_is_imported_from_the_runtimes_source():
         for name in imports(path)
         if name.startswith("optgen.runtime.")
     }
-    assert used == {"keywords", "interface", "scalars", "tables", "terms"}
+    assert used == {
+        "keywords", "interface", "product_interface", "scalars", "tables", "terms",
+    }  # fmt: skip
 
 
 def test_the_catalogue_carries_the_whole_runtime_for_built_classes():

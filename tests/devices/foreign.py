@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from optgen.kernel_text import c_interface
+from optgen.kernel_text import c_file
 from optgen.optim._runtime.native_c import building, kernels
 from optgen.optim._runtime.native_c.interface import (
     CFormat,
@@ -132,7 +132,7 @@ class Machine:
         return library
 
     def _start(self):
-        (self.folder / "interface.h").write_text(c_interface())
+        (self.folder / "interface.h").write_text(c_file("interface.h", set()))
         runner, source = self.folder / "runner.exe", Path(__file__).parent / "runner.c"
         linking = "-static" if self.platform.windows else "-ldl"
         command = [self.platform.compiler, "-I", self.folder, source, "-o", runner]

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 import torch
 
-from optgen import optimizer
+from optgen import amax, optimizer, sum
 from optgen.optim._runtime.native_c import kernels as c_kernels
 from optgen.optim._runtime.native_c.threads import ThreadPool
 from tests.agreement import disagreement
@@ -83,6 +83,21 @@ def test_sizes_around_tiles_and_chunks(name, two_threads):
         steps=2,
     )
     assert found["native"].agrees, found
+
+
+@optimizer
+def AlongAnAxis(p, g, t):
+    p = sum(g, dim=-2) + 1000 * amax(g, dim=-2) + p
+
+
+@pytest.mark.parametrize("inner", [2, 9, 31, 32])
+@pytest.mark.parametrize("reduced", [2, 7, 130, 4001])
+def test_reductions_across_short_runs(reduced, inner, two_threads):
+    p = torch.zeros(5, reduced, inner)
+    p.grad = g = torch.randint(-999, 999, p.shape).float()
+    AlongAnAxis.build()([p], implementation="native").step()
+    expected = g.sum(-2, keepdim=True) + 1000 * g.amax(-2, keepdim=True)
+    assert torch.equal(p, expected.expand_as(p))
 
 
 def test_dense_layouts_take_the_fast_way_and_others_a_right_one():

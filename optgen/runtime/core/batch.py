@@ -128,9 +128,9 @@ class Batch:
 
     def memo(self, make: Callable[["Batch"], _Kept]) -> _Kept:
         """`make(self)`, made once: what an implementation keeps from step to step."""
-        kept: _Kept | None = self._memos.get(make)
-        if kept is None:
-            kept = self._memos[make] = make(self)
+        if make not in self._memos:
+            self._memos[make] = make(self)
+        kept: _Kept = self._memos[make]
         return kept
 
     @functools.cached_property

@@ -60,16 +60,18 @@ C_STRUCTS = {
 }
 
 
-def _struct_fields(name: str) -> list[tuple[str, Any]]:
+def struct_fields(kinds: dict[str, str], **others: Any) -> list[tuple[str, Any]]:
+    """`others` has the types besides pointers and `int64_t`."""
+    types = {"int64_t": ctypes.c_int64, **others}
     return [
-        (field, ctypes.c_void_p if kind.endswith("*") else ctypes.c_int64)
-        for field, kind in C_STRUCTS[name].items()
+        (field, ctypes.c_void_p if kind.endswith("*") else types[kind])
+        for field, kind in kinds.items()
     ]
 
 
 class COperand(ctypes.Structure):
-    _fields_ = _struct_fields("Operand")
+    _fields_ = struct_fields(C_STRUCTS["Operand"])
 
 
 class CLaunch(ctypes.Structure):
-    _fields_ = _struct_fields("Launch")
+    _fields_ = struct_fields(C_STRUCTS["Launch"])

@@ -6,6 +6,7 @@ parameters that it owns. Only what passes between the two travels.
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,21 +31,23 @@ class DealtStages(StackedStages):
         has_work = _factor_keys(job.batch) or possible(job.scalars.uses_matrices)
         return bool(job.batch.is_dealt and has_work)
 
-    def run_with(self, kernels: Kernels, job: Job) -> Steps:
+    def run_with(self, kernels: Kernels, job: Job, products: Any = None) -> Steps:
         if not self.is_dealt(job):
-            return super().run_with(kernels, job)
+            return super().run_with(kernels, job, products)
         dealer = job.step.dealer
         ranks = dealer.ranks(job.placement)
         owners = [entry[HELD_BY][0] for entry in job.entries if HELD_BY in entry]
         blocks = own_blocks(job.rule, job.step.group, job.facts, ranks.sharding)
         if blocks and max(owners, default=-1) < 0:
-            return self._run_blocks(kernels, job, blocks)
+            return self._run_blocks(kernels, job, blocks, products)
         if not _factor_keys(job.batch):
             shape = job.facts.shape
             owners = [dealer.owner(x, shape, ranks.count) for x in job.batch.positions]
-        return _Deal(self, kernels, job, ranks, owners).steps()
+        return _Deal(self, kernels, job, ranks, owners).steps(products)
 
-    def _run_blocks(self, kernels: Kernels, job: Job, blocks: Blocks) -> Steps:
+    def _run_blocks(
+        self, kernels: Kernels, job: Job, blocks: Blocks, products: Any
+    ) -> Steps:
         rule, batch = job.rule, copy.copy(job.batch)
         if not blocks.rows:
             return
@@ -70,7 +73,7 @@ class DealtStages(StackedStages):
             tensors=[parts.get(id(x), x) for x in job.tensors],
             placement=UNSHARDED,
         )
-        yield from super().run_with(kernels, local)
+        yield from super().run_with(kernels, local, products)
 
 
 def _factor_keys(batch: Batch) -> list[str]:
@@ -104,8 +107,9 @@ class _Deal:
         self._sent: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
         """Values that several stages take travel once."""
 
-    def steps(self) -> Steps:
+    def steps(self, products: Any) -> Steps:
         job, count = self.job, len(self.owners)
+        self.own.products = products
         tensors = [x for i, x in enumerate(job.tensors) if i % count in self.mine]
         own_job = job.adapted_to(
             [], tensors=tensors, sizes=[job.sizes[i] for i in self.mine]

@@ -11,6 +11,8 @@ _WORTH_BANDS = 4 * LARGE
 _BAND = 128
 _MOST_BANDS = 4
 """Thinner bands are slower than they save."""
+_LONG_SUM = 2048
+"""A 16-bit product is so quick that with fewer terms, to mirror a value costs more."""
 
 Triangles = tuple[str, str]
 """For each operand, the half that may hold more than zeros: "upper", "lower", or ""."""
@@ -55,6 +57,9 @@ def _bands(a: Tensor, b: Tensor) -> list[slice]:
     rows = a.shape[-2]
     count = min(rows // _BAND, _MOST_BANDS)
     if count < 2 or a.numel() * b.shape[-1] < _WORTH_BANDS:
+        return []
+    # torch copies each band of a 16-bit stack.
+    if a.itemsize == 2 and (a.shape[-1] < _LONG_SUM or a.shape[:-2].numel() > 1):
         return []
     height = -(-rows // (16 * count)) * 16
     return [slice(top, top + height) for top in range(0, rows, height)]

@@ -1,6 +1,7 @@
 """Matrix products, on one matrix or a stack of them. A vector counts as one row."""
 
 import functools
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,13 +11,36 @@ from .large_products import LARGE, Triangles, large_product
 from .narrow_products import is_slow_to_multiply
 
 
+class ProductKernel(Protocol):
+    """An implementation's own way to multiply."""
+
+    def takes(self, base: Tensor | None, a: Tensor, b: Tensor) -> bool: ...
+
+    def product(
+        self,
+        base: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        keep: float,
+        scale: float,
+        symmetric: bool,
+        triangles: Triangles,
+    ) -> Tensor: ...
+
+
 def matmul(
-    a: Tensor, b: Tensor, symmetric: bool = False, triangles: Triangles = ("", "")
+    a: Tensor,
+    b: Tensor,
+    symmetric: bool = False,
+    triangles: Triangles = ("", ""),
+    kernel: ProductKernel | None = None,
 ) -> Tensor:
     """`symmetric` promises that the result is."""
+    if kernel and kernel.takes(None, a, b):
+        return kernel.product(None, a, b, 0.0, 1.0, symmetric, triangles)
     a, b = _in_one_dtype(a, b)
     if is_slow_to_multiply(a):
-        wide = matmul(in_float32(a), in_float32(b), symmetric, triangles)
+        wide = matmul(in_float32(a), in_float32(b), symmetric, triangles, kernel)
         return _rounded(wide, a.dtype)
     if _is_large(a, b):
         return large_product(None, a, b, 0.0, 1.0, "sum" * symmetric, triangles)
@@ -31,15 +55,20 @@ def addmm(
     scale: Value,
     symmetric: str = "",
     triangles: Triangles = ("", ""),
+    kernel: ProductKernel | None = None,
 ) -> Tensor:
     """`keep * base + scale * (a @ b)`, rounded once where torch can. `symmetric` promises
     that the "sum" is, or the "product" alone."""
+    plain = not isinstance(keep, Tensor) and not isinstance(scale, Tensor)
+    if kernel and plain and kernel.takes(base, a, b):
+        return kernel.product(base, a, b, keep, scale, bool(symmetric), triangles)
     base, a, b = _in_one_dtype(base, a, b)
     if is_slow_to_multiply(a):
         wide_base, wide_a, wide_b = map(in_float32, (base, a, b))
-        wide = addmm(wide_base, wide_a, wide_b, keep, scale, symmetric, triangles)
+        wide = addmm(
+            wide_base, wide_a, wide_b, keep, scale, symmetric, triangles, kernel
+        )
         return _rounded(wide, a.dtype)
-    plain = not isinstance(keep, Tensor) and not isinstance(scale, Tensor)
     # With a factor of 0, torch would drop a NaN in place of passing it on.
     if plain and keep and scale and base.shape == (*a.shape[:-1], b.shape[-1]):
         if _is_large(a, b):
@@ -49,7 +78,7 @@ def addmm(
         if a.shape[:-2] == b.shape[:-2]:
             x, y, z = (tensor.flatten(0, -3) for tensor in (base, a, b))
             return torch.baddbmm(x, y, z, beta=keep, alpha=scale).view(base.shape)
-    product = matmul(a, b, bool(symmetric), triangles)
+    product = matmul(a, b, bool(symmetric), triangles, kernel)
     return like(keep, base.dtype) * base + like(scale, base.dtype) * product
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +30,9 @@ class StackedStages(Stages):
             return math.inf
         return STACK_CAPACITY if device.type == "cpu" else 16 * STACK_CAPACITY
 
-    def run_with(self, kernels: Kernels, job: Job) -> Steps:
+    def run_with(self, kernels: Kernels, job: Job, products: Any = None) -> Steps:
         stack, everyone = stack_for(job.batch, len(job.sizes)), slice(None)
+        stack.products = products
         if job.rule.draws:
             stack.place = job.place
 

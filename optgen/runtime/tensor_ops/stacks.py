@@ -68,6 +68,8 @@ class Alone:
     """For random numbers: each parameter's position, and the index of its first element here."""
     streams: list[list[Tensor]] | None = None
     """If set, it collects those of the draws that are shaped like the parameter."""
+    products: Any = None
+    """The implementation's own kernel for matrix products, if it has one."""
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device

@@ -1,8 +1,7 @@
 /* Runs a stage over a table of tensors. Each thread takes chunks of elements, and works
    through them in tiles where an operand must be broadcast, reduced or quantised. */
 
-#include <fenv.h>
-
+#include "pool.h"
 #include "prelude.h"
 #if QUANTIZED
 #include "quantization.h"
@@ -11,7 +10,6 @@
 enum { TILE = 512, CHUNK = 32768, LANES = 32 };
 
 typedef void Stage(int64_t n, const Place *places, const real *scalars);
-typedef void Parallel(void (*work)(void *), void *data, unsigned threads, unsigned flags);
 
 typedef struct {
     int64_t tensor, start, stop;
@@ -22,7 +20,7 @@ typedef struct {
     Chunk *chunks;
     double *partials;
     char *scratch;
-    int64_t chunk_count, scratch_bytes, next_chunk, next_thread, direct, reduces;
+    int64_t chunk_count, scratch_bytes, next_chunk, next_thread, direct;
 } Work;
 
 INLINE real combine(real a, real b, const int is_max) {
@@ -46,6 +44,25 @@ INLINE real fold(int64_t n, const real *restrict values, const int is_max) {
     return result;
 }
 
+/* `meet` for runs as short as a 3 x 3 kernel's. Only the first few meet the window: the others
+   are copies of those, or are folded into them. */
+INLINE void meet_in_short_runs(real *restrict row, int64_t inner, int64_t slab, int64_t within, int64_t total,
+                               real *tile, const int mode) {
+    const int64_t period = 2 * LANES / inner * inner;
+    for (int64_t length; total > 0; total -= length, tile += length, row += inner, within = 0) {
+        length = LEAST(total, slab - within);
+        for (int64_t done = period; mode != READ && done < length; done += period) {
+            const int64_t n = LEAST(period, length - done);
+            EACH(i) tile[i] = combine(tile[i], tile[done + i], mode == MAX);
+        }
+        for (int64_t i = 0, k = within % inner; i < LEAST(period, length); i++, k = k + 1 < inner ? k + 1 : 0)
+            if (mode == READ) tile[i] = row[k];
+            else row[k] = combine(row[k], tile[i], mode == MAX);
+        for (int64_t done = period; mode == READ && done < length; done *= 2)
+            memcpy(tile + done, tile, (size_t)LEAST(done, length - done) * sizeof(real));
+    }
+}
+
 /* Fills a tile from a window (READ), or reduces it into one (SUM, MAX), run by run. Element i
    meets place i / (reduced * inner) * inner + i % inner of the window's row. */
 INLINE void meet(const Operand *o, int64_t tensor, int64_t start, int64_t total, real *restrict tile,
@@ -54,6 +71,10 @@ INLINE void meet(const Operand *o, int64_t tensor, int64_t start, int64_t total,
     const int64_t length = inner == 1 && reduced > 1 ? reduced : reduced > 1 ? inner : start + total;
     int64_t offset = start % length, repeat = start / length % reduced;
     real *restrict row = (real *)o->data[tensor] + (reduced > 1 ? start / (reduced * inner) * inner : 0);
+    if (reduced > 1 && inner > 1 && inner < LANES) {
+        meet_in_short_runs(row, inner, reduced * inner, repeat * inner + offset, total, tile, mode);
+        return;
+    }
     for (int64_t n; total > 0; total -= n, tile += n, offset = 0) {
         n = LEAST(total, length - offset);
         if (inner == 1 && reduced > 1) {
@@ -73,12 +94,6 @@ INLINE void meet(const Operand *o, int64_t tensor, int64_t start, int64_t total,
 
 INLINE int is_direct(const Operand *o) {
     return o->format != INT8 && o->reduced == 1 && !(o->mode & (SUM | MAX | ZERO));
-}
-
-/* The CPU's own prefetcher stops while a tile is being reduced, which doubles a norm's time. */
-INLINE void fetch_ahead(const void *tile, int64_t bytes) {
-    for (int64_t b = 2 * bytes; b < 3 * bytes; b += 64)
-        __builtin_prefetch((const void *)((uintptr_t)tile + (uintptr_t)b));
 }
 
 static void run_chunk(const Work *work, int64_t index, Place *places, real *scalars, real *tiles) {
@@ -112,8 +127,6 @@ static void run_chunk(const Work *work, int64_t index, Place *places, real *scal
         for (int64_t k = 0; k < launch->operands; k++) {
             const Operand *o = &launch->operand[k];
             real *tile = tiles + k * TILE;
-            if (work->reduces && o->mode & READ && is_direct(o))
-                fetch_ahead(places[k].data, TILE * size_of(o->format));
             if (o->mode & SUM && !o->reduced) partials[k] += fold(n, tile, 0);
             else if (o->mode & MAX && !o->reduced)
                 partials[k] =
@@ -147,22 +160,6 @@ static void run_thread(void *data) {
     }
 }
 
-typedef struct {
-    Work *work;
-    fenv_t modes;
-} Shift;
-
-/* torch.set_flush_denormal reaches only the thread that calls it. Any thread may get any
-   chunk, so each works in the caller's modes. */
-static void run_shift(void *data) {
-    Shift *shift = data;
-    fenv_t own;
-    fegetenv(&own);
-    fesetenv(&shift->modes);
-    run_thread(shift->work);
-    fesetenv(&own);
-}
-
 /* Returns 0, or 1 if memory ran out before anything was written. */
 EXPORT int run(const Launch *launch) {
     Work work = {.launch = launch, .direct = 1};
@@ -173,7 +170,6 @@ EXPORT int run(const Launch *launch) {
         const Operand *o = &launch->operand[k];
         if (o->mode & (SUM | MAX) && o->reduced * o->inner > slab) slab = o->reduced * o->inner;
         if (o->mode && !is_direct(o)) work.direct = 0;
-        if (o->mode & (SUM | MAX)) work.reduces = 1;
     }
     const int64_t length = (CHUNK + slab - 1) / slab * slab;
     for (int64_t t = 0; t < launch->tensors; t++) {
@@ -196,11 +192,7 @@ EXPORT int run(const Launch *launch) {
         for (int64_t t = 0; t < launch->tensors; t++)
             for (int64_t start = 0; start < launch->sizes[t]; start += length)
                 *next++ = (Chunk){t, start, LEAST(start + length, launch->sizes[t])};
-        if (threads > 1) {
-            Shift shift = {.work = &work};
-            fegetenv(&shift.modes);
-            ((Parallel *)launch->parallel)(run_shift, &shift, (unsigned)threads, 0);
-        } else run_thread(&work);
+        run_in_pool(launch->parallel, (unsigned)threads, run_thread, &work);
         for (int64_t k = 0; k < launch->operands; k++) {
             const Operand *o = &launch->operand[k];
             for (int64_t c = 0; o->mode & (SUM | MAX) && !o->reduced && c < work.chunk_count; c++) {

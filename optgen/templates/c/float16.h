@@ -3,9 +3,24 @@
 
 #include "prelude.h"
 
+/* By builtins, as <immintrin.h> takes longer to read than all the rest takes to compile. */
 #if __F16C__
-typedef short EightHalves __attribute__((vector_size(16), aligned(2), may_alias));
-typedef float EightFloats __attribute__((vector_size(32), aligned(4), may_alias));
+#if __AVX512F__
+enum { HALF_LANES = 16 };
+#define NARROW(x) __builtin_ia32_vcvtps2ph512_mask(x, 0, (ManyHalves){0}, -1)
+#define WIDEN(x) __builtin_ia32_vcvtph2ps512_mask(x, (ManyFloats){0}, -1, 4)
+#else
+enum { HALF_LANES = 8 };
+#define NARROW(x) __builtin_ia32_vcvtps2ph256(x, 0)
+#if __clang__
+typedef __fp16 TypedHalves __attribute__((vector_size(16)));
+#define WIDEN(x) __builtin_convertvector((TypedHalves)(x), ManyFloats)
+#else
+#define WIDEN(x) __builtin_ia32_vcvtph2ps256(x)
+#endif
+#endif
+typedef short ManyHalves __attribute__((vector_size(2 * HALF_LANES), aligned(2), may_alias));
+typedef float ManyFloats __attribute__((vector_size(4 * HALF_LANES), aligned(4), may_alias));
 #endif
 
 INLINE float widened(uint16_t h) {
@@ -23,27 +38,30 @@ INLINE uint16_t narrowed(float x) {
     return x != x ? 0x7FFF : h | (bits_of(x) >> 16 & 0x8000);
 }
 
-/* By builtins, as <immintrin.h> takes longer to read than all the rest takes to compile. */
-static __attribute__((noinline, unused)) void widen_run(int32_t n, float *restrict to,
-                                                        const uint16_t *restrict from) {
-    int32_t i = 0;
-#if __F16C__ && !__clang__
-    for (; i + 8 <= n; i += 8)
-        *(EightFloats *)(to + i) = __builtin_ia32_vcvtph2ps256(*(const EightHalves *)(from + i));
-#elif __F16C__
-    typedef __fp16 Eight __attribute__((vector_size(16), aligned(2), may_alias));
-    for (; i + 8 <= n; i += 8)
-        *(EightFloats *)(to + i) = __builtin_convertvector(*(const Eight *)(from + i), EightFloats);
-#endif
-    for (; i < n; i++) to[i] = widened(from[i]);
+static __attribute__((noinline, unused)) void widen_each(int32_t n, float *restrict to,
+                                                         const uint16_t *restrict from) {
+    EACH(i) to[i] = widened(from[i]);
 }
 
-static __attribute__((noinline, unused)) void narrow_run(int32_t n, uint16_t *restrict to,
-                                                         const float *restrict from) {
+static __attribute__((noinline, unused)) void narrow_each(int32_t n, uint16_t *restrict to,
+                                                          const float *restrict from) {
+    EACH(i) to[i] = narrowed(from[i]);
+}
+
+INLINE void widen_run(int32_t n, float *restrict to, const uint16_t *restrict from) {
     int32_t i = 0;
 #if __F16C__
-    for (; i + 8 <= n; i += 8)
-        *(EightHalves *)(to + i) = __builtin_ia32_vcvtps2ph256(*(const EightFloats *)(from + i), 0);
+    for (; i + HALF_LANES <= n; i += HALF_LANES)
+        *(ManyFloats *)(to + i) = WIDEN(*(const ManyHalves *)(from + i));
 #endif
-    for (; i < n; i++) to[i] = narrowed(from[i]);
+    if (i < n) widen_each(n - i, to + i, from + i);
+}
+
+INLINE void narrow_run(int32_t n, uint16_t *restrict to, const float *restrict from) {
+    int32_t i = 0;
+#if __F16C__
+    for (; i + HALF_LANES <= n; i += HALF_LANES)
+        *(ManyHalves *)(to + i) = NARROW(*(const ManyFloats *)(from + i));
+#endif
+    if (i < n) narrow_each(n - i, to + i, from + i);
 }

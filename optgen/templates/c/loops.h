@@ -1,4 +1,4 @@
-/* The loop of a stage over a run of elements. Its operands' formats pick one of three.
+/* The loop of a stage over its elements, a short run at a time.
    The compiler defines MOST_OPERANDS, as gcc vectorises no loop with arrays of varying length. */
 #pragma once
 
@@ -21,7 +21,7 @@ typedef void Element(real *x, const real *scalars, uint32_t index);
     const Place *restrict at, const real *restrict scalars, Element *element, const Access *access,          \
         const int count
 
-enum { HALF_TILE = 256 };
+enum { RUN = 64, FETCH_AHEAD = 2048 };
 typedef uint32_t Pair __attribute__((aligned(2), may_alias));
 
 INLINE void each_element(int32_t first, int32_t n, STAGE) {
@@ -57,40 +57,59 @@ INLINE void each_pair(int32_t pairs, STAGE) {
     }
 }
 
-INLINE void each_tile_of_float16(int32_t n, STAGE) {
-    float tiles[MOST_OPERANDS][2][HALF_TILE] __attribute__((aligned(64)));
-    for (int32_t start = 0; start < n; start += HALF_TILE) {
-        const int32_t length = LEAST(n - start, HALF_TILE);
+INLINE int goes_in_pairs(const Access *access, const int count) {
+    int in_pairs = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+    OPERANDS(k)
+    if (access[k].format && access[k].mode)
+        in_pairs &= access[k].format == BFLOAT16 && access[k].rounding != MASTER;
+    return in_pairs;
+}
+
+INLINE void each_in_run(int32_t n, STAGE) {
+    if (!goes_in_pairs(access, count)) each_element(0, n, at, scalars, element, access, count);
+    else {
+        each_pair(n / 2, at, scalars, element, access, count);
+        if (n % 2) each_element(n - 1, n, at, scalars, element, access, count);
+    }
+}
+
+/* The CPU's own prefetcher stops at each page, and while a tile is converted or reduced.
+   Runs are short, as a long burst of these would stall. */
+INLINE void fetch_later_run(const void *run, int64_t element_bytes) {
+    _Pragma("GCC unroll 32") for (int64_t b = 0; b < RUN * element_bytes; b += 64)
+        __builtin_prefetch((const void *)((uintptr_t)run + (uintptr_t)(FETCH_AHEAD + b)));
+}
+
+INLINE void run_stage(int64_t n, STAGE) {
+#if !__AVX512F__
+    /* With narrower vectors these are bound by their arithmetic, and runs only add to it. */
+    if (goes_in_pairs(access, count)) {
+        each_in_run((int32_t)n, at, scalars, element, access, count);
+        return;
+    }
+#endif
+    float tiles[MOST_OPERANDS][2][RUN] __attribute__((aligned(64)));
+    for (int32_t start = 0; start < n; start += RUN) {
+        const int32_t length = LEAST((int32_t)n - start, RUN);
         Place here[MOST_OPERANDS];
         OPERANDS(k) {
             const int format = access[k].format, reads = format == FLOAT16 && access[k].mode & READ;
             here[k] = at[k];
             here[k].counter += (uint32_t)start * STRIDE;
             here[k].index += (uint32_t)start;
-            if (format && access[k].mode) here[k].data = (char *)at[k].data + start * size_of(format);
-            if (format && has_rest(access[k])) here[k].rest = (uint16_t *)at[k].rest + start;
+            if (format && access[k].mode) {
+                here[k].data = (char *)at[k].data + start * size_of(format);
+                if (format != INT8) fetch_later_run(here[k].data, size_of(format));
+                if (has_rest(access[k])) fetch_later_run(here[k].rest = (uint16_t *)at[k].rest + start, 2);
+            }
             if (reads) widen_run(length, tiles[k][0], here[k].data);
             if (reads && has_rest(access[k])) widen_run(length, tiles[k][1], here[k].rest);
             if (format == FLOAT16) here[k].data = tiles[k][0], here[k].rest = tiles[k][1];
         }
-        each_element(0, length, here, scalars, element, access, count);
+        each_in_run(length, here, scalars, element, access, count);
         OPERANDS(k) if (access[k].format == FLOAT16 && access[k].mode & WRITE) {
             narrow_run(length, (uint16_t *)at[k].data + start, tiles[k][0]);
             if (has_rest(access[k])) narrow_run(length, (uint16_t *)at[k].rest + start, tiles[k][1]);
         }
-    }
-}
-
-INLINE void run_stage(int64_t n, STAGE) {
-    int has_float16 = 0, in_pairs = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
-    OPERANDS(k) if (access[k].format && access[k].mode) {
-        has_float16 |= access[k].format == FLOAT16;
-        in_pairs &= access[k].format == BFLOAT16 && access[k].rounding != MASTER;
-    }
-    if (has_float16) each_tile_of_float16((int32_t)n, at, scalars, element, access, count);
-    else if (!in_pairs) each_element(0, (int32_t)n, at, scalars, element, access, count);
-    else {
-        each_pair((int32_t)n / 2, at, scalars, element, access, count);
-        if (n % 2) each_element((int32_t)n - 1, (int32_t)n, at, scalars, element, access, count);
     }
 }

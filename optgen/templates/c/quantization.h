@@ -45,11 +45,11 @@ INLINE void encode_block(uint32_t n, const real *restrict tile, int8_t *restrict
     }
 }
 
-#if __AVX2__ && !DOUBLE
+#if __AVX2__ && !__AVX512F__ && !DOUBLE
 #include <immintrin.h>
 
 /* `encode_block` for a whole block of finite values, in half the instructions that
-   compilers find for it. */
+   compilers find for it. With AVX-512 theirs is the quicker. */
 INLINE void encode_finite(const float *restrict tile, int8_t *restrict codes, int32_t top, uint32_t counter,
                           const int is_signed) {
     typedef uint32_t Eight __attribute__((vector_size(32)));

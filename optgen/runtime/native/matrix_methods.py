@@ -1,0 +1,35 @@
+"""Native for a spec with matrix products, which on the CPU are C's too."""
+
+import torch
+
+from ..core.batch import Batch
+from ..core.job import Job
+from ..core.terms import Steps
+from ..native_c.kernels import CKernels
+from ..native_c.products import CProducts
+from .implementation import Native
+from .product_text import C_PRODUCT
+
+_WORTH_A_BUILD = 128 * 128
+"""Elements of a parameter. Few smaller ones have a product that the C would take."""
+
+
+class NativeWithProducts(Native):
+    def _products_for(self, batch: Batch) -> CProducts | None:
+        wanted = (
+            isinstance(batch.memo(self._kernels_for), CKernels)
+            and batch.dtype is torch.float32
+            and len(batch.facts.shape) > 1
+            and batch.facts.shape.numel() >= _WORTH_A_BUILD
+        )
+        return CProducts.built(C_PRODUCT) if wanted else None
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        job.batch.memo(self._products_for)
+
+    def run(self, job: Job) -> Steps | None:
+        kernels = job.batch.memo(self._kernels_for)
+        products = job.batch.memo(self._products_for)
+        steps: Steps = job.rule.stages.run_with(kernels.launch, job, products)
+        return steps

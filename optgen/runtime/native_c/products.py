@@ -1,0 +1,100 @@
+"""Products of float32 matrices in C, which leave out a mirrored half or a triangle of zeros."""
+
+import ctypes
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from .building import BuildError, compiler_command, load_library
+from .product_interface import CProduct, CTriangle
+from .threads import ThreadPool
+
+_TRIANGLES = {"": CTriangle.WHOLE, "upper": CTriangle.UPPER, "lower": CTriangle.LOWER}
+_TRANSPOSED_TRIANGLES = {"": "", "upper": "lower", "lower": "upper"}
+_SHORTEST_SIDE = 128
+"""With a shorter one, packing and the tiles at the edges make torch the quicker."""
+
+
+class CProducts:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._multiply = library.multiply
+
+    @classmethod
+    def built(cls, source: str) -> Self | None:
+        """None where torch's products will have to do: the C needs AVX2 and torch's threads."""
+        capability = torch.backends.cpu.get_cpu_capability()
+        if capability not in ("AVX2", "AVX512") or not ThreadPool.entry():
+            return None
+        try:
+            library = load_library(compiler_command(), source)
+        except BuildError:
+            return None
+        return cls(library) if hasattr(library, "multiply") else None
+
+    def takes(self, base: Tensor | None, a: Tensor, b: Tensor) -> bool:
+        """The C reads through raw pointers, so this is its only check."""
+        if not (_is_plain_float32(a) and _is_plain_float32(b)):
+            return False
+        (*lead, rows, terms), columns = a.shape, b.shape[-1]
+        return (
+            b.shape == (*lead, terms, columns)
+            and min(rows, terms, columns) >= _SHORTEST_SIDE
+            and 0 not in lead
+            and (
+                base is None
+                or (_is_plain_float32(base) and base.shape == (*lead, rows, columns))
+            )
+        )
+
+    def product(
+        self,
+        base: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        keep: float,
+        scale: float,
+        symmetric: bool,
+        triangles: tuple[str, str],
+    ) -> Tensor:
+        """`keep * base + scale * (a @ b)`, where `symmetric` promises that `a @ b` is."""
+        # The result lies as the matrix that it updates, so to transpose it back is free.
+        model = b if base is None and triangles[0] else base
+        turned = model is not None and model.stride(-1) > model.stride(-2) == 1
+        if turned:
+            base, a, b = None if base is None else base.mT, b.mT, a.mT
+            right, left = (_TRANSPOSED_TRIANGLES[x] for x in triangles)
+            triangles = left, right
+        if base is not None and base.stride(-1) != 1:
+            base = base.contiguous()
+        out = a.new_empty(*a.shape[:-1], b.shape[-1])
+        stacks = [
+            x if x is None or x.ndim < 4 else x.flatten(0, -3)
+            for x in (out, base, a, b)
+        ]
+        rows, columns = out.shape[-2:]
+        product = CProduct(
+            *map(_matrices, stacks),
+            out.numel() // (rows * columns),
+            rows,
+            columns,
+            a.shape[-1],
+            keep,
+            scale,
+            symmetric and rows == columns,
+            *map(_TRIANGLES.get, triangles),
+            ThreadPool.entry(),
+            1 if ThreadPool.forked else torch.get_num_threads(),
+        )
+        if self._multiply(ctypes.byref(product)):
+            raise MemoryError("no memory for a matrix product")
+        return out.mT if turned else out
+
+
+def _is_plain_float32(x: Tensor) -> bool:
+    is_plain = type(x) is Tensor and x.is_cpu and not x.is_neg()
+    return is_plain and x.dtype is torch.float32 and x.ndim > 1
+
+
+def _matrices(stack: Tensor | None) -> tuple[int, ...]:
+    return () if stack is None else (stack.data_ptr(), *(0, *stack.stride())[-3:])
