@@ -25,6 +25,8 @@ SHAPES = [(8, 4), (8, 4), (8, 4), (5, 5), (5, 7), (1, 6), (3, 2, 3), (7,)]
 """With uneven shards, and with empty ones."""
 EXACT = {
     "MuonAdamW": {"ns_dtype": "float32"},
+    "NorMuon": {"ns_dtype": "float32"},
+    "AdaMuon": {"ns_dtype": "float32"},
     # A longer side's factor starts singular, and rounding decides its null space's basis.
     "SOAP": {"precondition_frequency": 2, "max_precondition_dim": 5},
     "GaLore": {"rank": 2, "update_proj_gap": 2},
@@ -165,7 +167,7 @@ def blocks_stay(method, shape, keys, stays):
         ((12, 5), {"split": 3}, False),
     ],
 )
-@pytest.mark.parametrize("method", ["MuonAdamW"])
+@pytest.mark.parametrize("method", ["MuonAdamW", "NorMuon", "AdaMuon"])
 def test_blocks_within_a_shard_send_nothing(pair, method, shape, keys, stays):
     pair(blocks_stay, method, shape, keys, stays)
 
