@@ -1,18 +1,18 @@
 from sympy import Max, sqrt
 
-from optgen import State, cast, ndim, norm, optimizer, reshape, shape
+from optgen import State, cast, ndim, optimizer, reshape, shape
 from optgen.specs.muon_blocks import layout
-from optgen.specs.orthogonalization import quintic
+from optgen.specs.orthogonalization import bfloat16_norm, quintic
 
 
 def orthogonalized(x, tall, coefficients, steps, eps):
     """Each matrix of `x` near its closest semi-orthogonal one, by Newton-Schulz in bfloat16."""
+    # `newton_schulz` would bring its tables, Gram form and stricter checks into Muon's code.
     a, b, c = coefficients
     x = cast(x, "bfloat16")
     if tall:
         x = x.T
-    size = norm(cast(x, "float32"), dim=(-1, -2))
-    x = x / cast(Max(size, eps), "bfloat16")
+    x = x / bfloat16_norm(x, eps)
     for _ in range(steps):
         x = quintic(x, a, b, c)
     return x.T if tall else x

@@ -65,6 +65,12 @@ def check_newton_schulz(coefficients, steps, dtype, gram):
     )
 
 
+def bfloat16_norm(x, eps, safety_factor=1):
+    """Each matrix's norm, at least `eps`. It is summed in float32, and rounded once."""
+    size = safety_factor * norm(cast(x, "float32"), dim=(-1, -2))
+    return cast(Max(size, eps), "bfloat16")
+
+
 def quintic(x, a, b, c):
     """Takes each singular value s of `x` to a s + b s**3 + c s**5."""
     gram = x @ x.T
@@ -108,8 +114,7 @@ def newton_schulz(
         x = x.T
     if dtype == "bfloat16":
         x = cast(x, "bfloat16")
-        size = safety_factor * norm(cast(x, "float32"), dim=(-1, -2))
-        x = x / cast(Max(size, eps), "bfloat16")
+        x = x / bfloat16_norm(x, eps, safety_factor)
     else:
         x = x / Max(safety_factor * norm(x, dim=(-1, -2)), eps)
         if dtype == "float16":

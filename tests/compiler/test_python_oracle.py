@@ -173,7 +173,8 @@ def test_a_catalogue_spec_reads_as_python(name, monkeypatch):
     spec = dataclasses.replace(SPECS[name])
     # Muon's rounds run in float64 too, where rounding hides no misreading.
     if helper := spec.source.function.__globals__.get("orthogonalized"):
-        monkeypatch.setitem(helper.__globals__, "cast", uncast)
+        for each in (helper, helper.__globals__["bfloat16_norm"]):
+            monkeypatch.setitem(each.__globals__, "cast", uncast)
     tried = settings_of(spec, 24 if WIDE else 4)
     assert len(tried) > 1
     for settings in tried:
