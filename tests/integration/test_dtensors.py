@@ -181,6 +181,20 @@ def collectives(name, copies, **keywords):
     return collectives_of_a_step(optimizer)
 
 
+TRIPS = {
+    "SOAP": (4, 0),  # Elementwise work stands between two matrix operations.
+    "KLSOAP": (4, 0),
+    "AdaMuon": (4, 1),  # Likewise, and a norm.
+    "BlockedShampoo": (2, 1),  # A norm.
+    "Gram": (3, 1),  # A norm, and the owner hands out a scalar state.
+    "ClippedGram": (3, 0),  # The owners hand out their shares of a total.
+    "Kron": (3, 2),  # The owner hands out its streams, and columns are gathered.
+    "APOLLO": (0, 2),  # By default it has no projection, yet columns are gathered.
+    "GaLore": (0, 0),  # By default it has no projection.
+}
+"""A matrix method's all-to-alls and all-reduces, unless it takes one way in and one out."""
+
+
 def collectives_are_few(name):
     if not takes_dense_gradients(name):
         return
@@ -195,13 +209,16 @@ def collectives_are_few(name):
         for stage in rule.stages.each
     ]
     most = 0 if rule.reach == "element" else sum(map(len, kinds))
-    if rule.reach == "matrix":  # Matrices travel in and out between two stages.
-        most = max(most, 2 * (len(kinds) - 1))
     if name in SPECS and algorithm(name).program.draws:
         most = 2  # It gathers what is sharded along a later dimension.
     for implementation in IMPLEMENTATIONS if WIDE else [None]:
         found = collectives(name, 3, implementation=implementation)
-        assert len(found) <= most, (implementation, found)
+        if rule.reach == "matrix":
+            swaps = sum("alltoall" in operation for operation in found)
+            counts = swaps, len(found) - swaps
+            assert counts == TRIPS.get(name, (2, 0)), (implementation, found)
+        else:
+            assert len(found) <= most, (implementation, found)
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -232,22 +249,23 @@ def test_an_elementwise_spec_runs_its_kernel_on_shards_and_keeps_its_plan(pair):
     pair(local_shards_take_the_kernel)
 
 
+def muons_work(params, grouped=False):
+    optimizer = make("Muon", [{"params": [p]} for p in params] if grouped else params)
+    set_gradients(optimizer, 0)
+    with FlopCounterMode(display=False) as counter:
+        optimizer.step()
+    return counter.get_total_flops()
+
+
 def matrices_are_shared_out(shapes, grouped):
-    work = []
-    for params in twin_parameters([(shape, Shard(0)) for shape in shapes]):
-        optimizer = make(
-            "Muon", [{"params": [p]} for p in params] if grouped else params
-        )
-        set_gradients(optimizer, 0)
-        with FlopCounterMode(display=False) as counter:
-            optimizer.step()
-        work.append(counter.get_total_flops())
-    assert 0.4 < work[0] / work[1] < 0.6
+    sharded, plain = twin_parameters([(shape, Shard(0)) for shape in shapes])
+    own = plain[dist.get_rank() :: 2]
+    assert muons_work(sharded, grouped) == muons_work(own) > 0
 
 
 @pytest.mark.parametrize("grouped", [False, True], ids=["one group", "a group each"])
 @pytest.mark.parametrize(
-    "shapes", [[(6, 4)] * 4, [(6, 4), (4, 6), (5, 5), (7, 4)]], ids=["alike", "unlike"]
+    "shapes", [[(6, 4)] * 4, [(6, 4), (4, 6), (5, 5), (7, 3)]], ids=["alike", "unlike"]
 )
 def test_each_rank_steps_half_of_the_matrices(pair, shapes, grouped):
     pair(matrices_are_shared_out, shapes, grouped)
