@@ -181,11 +181,4 @@ class _ArgumentWriter(_CheckWriter):
             return Code(scalar_operation(node, args).text, COMPARISON)
         if node.op not in _JOINS or node in self._inner:
             return super().operation(node)
-        if node.op == "logical_or":
-            return either(*args)
-        left, right = node.args
-        if {left.op, right.op} <= {"lt", "le"} and left.args[1] is right.args[0]:
-            middle, *end = args[1].text.split(" ", 1)
-            if end and args[0].text.endswith(f" {middle}") and end[0][0] == "<":
-                return Code(f"{args[0].text} {end[0]}", COMPARISON)
-        return both(*args)
+        return (either if node.op == "logical_or" else both)(*args)

@@ -11,8 +11,9 @@ from optgen.ir.nodes import Node
 ATOM, COMPARISON = 9, 4
 LONGEST_INLINE = 72
 _STRENGTHS = {" + ": 5, " - ": 5, " * ": 6, " / ": 6}
-_LOWER_BOUND = re.compile(r"(?:^| and )[\w.]+ <=? (\w+)$")
-_UPPER_BOUND = re.compile(r"(\w+) <=? ")
+_BOUNDED = r"(\w+|number\(\w+\))"
+_LOWER_BOUND = re.compile(rf"(?:^| and )[\w.]+ <=? {_BOUNDED}$")
+_UPPER_BOUND = re.compile(rf"{_BOUNDED} <=? ")
 
 
 class Code(NamedTuple):
@@ -47,7 +48,8 @@ def either(a: Code, b: Code) -> Code:
 def both(a: Code, b: Code) -> Code:
     lower, upper = _LOWER_BOUND.search(a.within(2)), _UPPER_BOUND.match(b.within(2))
     if lower and upper and lower[1] == upper[1]:  # As in `1 < size <= limit`.
-        return Code(a.within(2) + b.within(2).removeprefix(upper[1]), 2)
+        strength = COMPARISON if a.strength == b.strength == COMPARISON else 2
+        return Code(a.within(2) + b.within(2).removeprefix(upper[1]), strength)
     return Code(f"{a.within(2)} and {b.within(2)}", 2)
 
 
