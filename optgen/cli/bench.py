@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 import functools
+import io
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from optgen.cli.arguments import add_json, add_only, add_targets, some_of, target_specs
-from optgen.cli.outputs import check_outputs
+from optgen.cli.outputs import check_outputs, write_whole
 from optgen.compiler import analyse, build_class
 from optgen.errors import OptgenError
 from optgen.language.declarations import Definition
@@ -120,7 +121,9 @@ def run(options: argparse.Namespace) -> int:
     report = json.dumps({"machine": title, "results": results}, indent=2)
     print(report if options.json == "-" else f"{title}\n{table(measurements)}")
     if json_file:
-        json_file.write_text(f"{report}\n")
+        write_whole(json_file, f"{report}\n".encode())
     if options.plot:
-        plot(measurements, options.plot, title)
+        picture = io.BytesIO()
+        plot(measurements, picture, title, options.plot.suffix[1:])
+        write_whole(options.plot, picture.getvalue())
     return 0

@@ -6,7 +6,7 @@ import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -137,7 +137,12 @@ def figure_class() -> Any:
     return Figure
 
 
-def plot(measurements: Sequence[Measurement], path: Path, title: str) -> None:
+def plot(
+    measurements: Sequence[Measurement],
+    file: Path | BinaryIO,
+    title: str,
+    file_format: str | None = None,
+) -> None:
     """A panel of bars for each optimizer and model."""
     names = list(dict.fromkeys(m.optimizer for m in measurements))
     models = list(dict.fromkeys(m.model for m in measurements))
@@ -158,4 +163,4 @@ def plot(measurements: Sequence[Measurement], path: Path, title: str) -> None:
     panels[0][0].set_yticks(range(len(rivals)), rivals)
     panels[0][0].invert_yaxis()
     figure.suptitle(title, fontsize=9)
-    figure.savefig(path, dpi=110)
+    figure.savefig(file, format=file_format, dpi=110)
