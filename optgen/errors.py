@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
@@ -110,3 +110,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_lower = {candidate.lower(): candidate for candidate in sorted(known)}
     near = difflib.get_close_matches(name.lower(), by_lower, n=1)
     return f"; did you mean `{by_lower[near[0]]}`?" if near else ""
+
+
+def no_hyperparameter(spec: str, key: str, known: Collection[str]) -> OptgenError:
+    near = suggestion(str(key), known) or f"; it has {', '.join(known) or 'none'}"
+    return OptgenError(f"{spec} has no hyperparameter `{key}`{near}")
+
+
+def described(settings: Mapping[str, object]) -> str:
+    """As they would be written in a call."""
+    return ", ".join(f"{key}={value!r}" for key, value in settings.items())

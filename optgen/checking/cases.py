@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optgen.errors import described
 from optgen.language.program import Passed
 
 Settings = dict[str, Any]
@@ -21,10 +22,6 @@ _SCALES = (
 """Sizes of weights and gradients, which the parameters take in turn. Small weights show
 a small step, and small gradients show an eps."""
 _SCHEDULE = (1.0, 0.9, 0.7, 0.8, 0.95, 0.6, 0.75)
-
-
-def described(settings: Settings) -> str:
-    return ", ".join(f"{key}={value!r}" for key, value in settings.items())
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from optgen.checking.admission import accepted_shapes
-from optgen.checking.cases import SHAPES, Settings, Shape, described
+from optgen.checking.cases import SHAPES, Settings, Shape
 from optgen.checking.feeding import made_up_inputs
+from optgen.errors import described
 from optgen.optim._runtime.core.terms import Unsteppable
 
 _CASES = {

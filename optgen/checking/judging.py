@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optgen.checking.cases import described
 from optgen.checking.coverage import Event
 from optgen.checking.recording import (
     SHARED,
@@ -28,6 +27,7 @@ from optgen.checking.recording import (
 from optgen.checking.reference import Probe
 from optgen.checking.rounding import Rounding
 from optgen.checking.signs import Factors, WithSigns
+from optgen.errors import described
 
 LARGE = 1e-2
 """No comparison counts in which rounding hides, or excuses, this share of a step."""

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from optgen.checking.cases import Settings, described
+from optgen.checking.cases import Settings
 from optgen.checking.feeding import made_up_inputs
 from optgen.checking.report import dtype_name
+from optgen.errors import described
 from optgen.optim._runtime.core.options import with_numbers
 from optgen.optim._runtime.core.states import ParamStates
 from optgen.optim._runtime.core.storage import Storage

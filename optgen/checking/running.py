@@ -8,7 +8,7 @@ from typing import Any
 
 from optgen.checking.agreement import DTYPES
 from optgen.checking.audit import AUDITED_DTYPES, audit
-from optgen.checking.cases import Settings, Shape, described
+from optgen.checking.cases import Settings, Shape
 from optgen.checking.foreign import import_class
 from optgen.checking.reference import declared_settings
 from optgen.checking.report import LABEL_WIDTH, Report, header
@@ -16,7 +16,7 @@ from optgen.checking.search import Request
 from optgen.checking.shapes import written_shape
 from optgen.checking.verification import verify
 from optgen.compiler import IMPLEMENTATIONS, analyse
-from optgen.errors import OptgenError, suggestion
+from optgen.errors import OptgenError, described, no_hyperparameter
 from optgen.ir.algorithm import Algorithm
 from optgen.language.declarations import Definition
 from optgen.language.program import Program
@@ -133,8 +133,7 @@ def _request(
     defaults = declared_settings(program)
     for key, value in settings.items():
         if key not in (*defaults, "capturable") and options.against is None:
-            near = suggestion(key, defaults) or f"; it has {', '.join(defaults)}"
-            raise OptgenError(f"{program.name} has no hyperparameter `{key}`{near}")
+            raise no_hyperparameter(program.name, key, defaults)
         default = defaults.get(key)
         like = default if isinstance(default, int | float | tuple) else ""
         try:

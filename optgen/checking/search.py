@@ -13,14 +13,14 @@ import torch
 
 from optgen.checking import variations
 from optgen.checking.admission import Admission
-from optgen.checking.cases import SHAPES, STEPS, Case, Data, Settings, Shape, described
+from optgen.checking.cases import SHAPES, STEPS, Case, Data, Settings, Shape
 from optgen.checking.coverage import TWO_SIDED, Event, Goals, is_exhausted
 from optgen.checking.recording import Recording
 from optgen.checking.reference import Misfit
 from optgen.checking.reference_terms import Site, Term
 from optgen.checking.roles import DATA, SIZE, TIME
 from optgen.checking.settings import Space
-from optgen.errors import SpecError, SpecWarning
+from optgen.errors import SpecError, SpecWarning, described
 from optgen.language.printing import expression_text
 from optgen.language.program import Check, Program
 

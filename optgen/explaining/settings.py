@@ -3,17 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from optgen.errors import OptgenError, SpecError, suggestion
+from optgen.errors import (
+    OptgenError,
+    SpecError,
+    described,
+    no_hyperparameter,
+    suggestion,
+)
 from optgen.explaining.pruning import refused_asserts
 from optgen.explaining.trees import nodes_in, op_of, parts
 from optgen.language.expressions import python_value
 from optgen.language.printing import expression_text
 from optgen.language.program import REQUIRED, Check, Hyperparameter, Program, walk
 from optgen.language.read_signature import plain_constant
-
-
-def described(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value!r}" for key, value in settings.items())
 
 
 def check_keys(programs: Collection[Program], keys: Collection[str]) -> None:
@@ -27,12 +29,7 @@ def check_keys(programs: Collection[Program], keys: Collection[str]) -> None:
                 raise OptgenError(
                     f"none of these specs has a hyperparameter `{key}`{suggestion(key, known)}"
                 )
-            near = (
-                suggestion(str(key), known) or f"; it has {', '.join(known) or 'none'}"
-            )
-            raise OptgenError(
-                f"{[*programs][0].name} has no hyperparameter `{key}`{near}"
-            )
+            raise no_hyperparameter([*programs][0].name, key, known)
 
 
 def checked(

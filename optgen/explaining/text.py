@@ -13,8 +13,8 @@ from optgen.backends.docstrings import (
     state_size,
 )
 from optgen.checking.verification import runnable
+from optgen.errors import described
 from optgen.explaining.costs import SHAPE, STEP, Costs, costs
-from optgen.explaining.settings import described
 from optgen.ir.algorithm import Algorithm
 from optgen.language.liveness import without_asserts
 from optgen.language.printing import block_lines

@@ -12,7 +12,7 @@ from typing import Any
 
 from optgen import optim
 from optgen.checking.foreign import import_class
-from optgen.errors import OptgenError, suggestion
+from optgen.errors import OptgenError, described, suggestion
 from optgen.targets import SpecFile, resolve
 
 _RATE_KEYS = ("lr", "learning_rate", "η")
@@ -51,7 +51,7 @@ def entrants(targets: Sequence[str]) -> list[Entrant]:
 
 def _entrants(target: str) -> list[Entrant]:
     subject, settings = _with_settings(target)
-    written = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+    written = described(settings)
     return [
         _with_rate_as_lr(
             Entrant(f"{name}({written})" if written else name, cls, settings, file)
