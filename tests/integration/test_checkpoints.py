@@ -191,10 +191,7 @@ def test_full_and_flattened_state_dicts(pair, option, name):
     pair(resumes_with, StateDictOptions(**{option: True}), name)
 
 
-def zero_resumes(name):
-    layouts = [(shape, None) for shape, _ in SMALL]
-    model, resumed = models(layouts)
-    optimizer, second = zero(name, list(model)), zero(name, list(resumed))
+def resume_consolidated(model, optimizer, resumed, second):
     take_steps(optimizer, range(2))
     optimizer.consolidate_state_dict()
     saved = [optimizer.state_dict() if optimizer.rank == 0 else None]
@@ -203,6 +200,13 @@ def zero_resumes(name):
     second.load_state_dict(copy.deepcopy(saved[0]))
     for each in (optimizer, second):
         take_steps(each, range(2, 4))
+
+
+def zero_resumes(name):
+    layouts = [(shape, None) for shape, _ in SMALL]
+    model, resumed = models(layouts)
+    optimizer, second = zero(name, list(model)), zero(name, list(resumed))
+    resume_consolidated(model, optimizer, resumed, second)
     assert_same(resumed, model)
 
 
@@ -258,14 +262,7 @@ def zero_resumes_int8():
     optimizer, second = (
         zero("AdamW", list(each), state_dtype="int8") for each in (model, resumed)
     )
-    take_steps(optimizer, range(2))
-    optimizer.consolidate_state_dict()
-    saved = [optimizer.state_dict() if optimizer.rank == 0 else None]
-    torch.distributed.broadcast_object_list(saved)
-    resumed.load_state_dict(model.state_dict())
-    second.load_state_dict(copy.deepcopy(saved[0]))
-    for each in (optimizer, second):
-        take_steps(each, range(2, 4))
+    resume_consolidated(model, optimizer, resumed, second)
     assert_same(resumed, model, tolerance=0)
 
 
