@@ -44,11 +44,13 @@ class Recipe:
         rule = getattr(self.make, "rule", None)
         return rule if type(rule).__name__ == Rule.__name__ else None
 
+    @functools.cached_property
+    def _keys_taken(self) -> set[str]:
+        defaults = self.rule.defaults if self.rule else ()
+        return {*inspect.signature(self.make).parameters, *defaults}
+
     def takes(self, key: str) -> bool:
-        arguments = inspect.signature(self.make).parameters
-        if self.rule:
-            return key in self.rule.defaults or key in arguments
-        return key in arguments
+        return key in self._keys_taken
 
     def leaves_open(self, key: str) -> bool:
         return self.takes(key) and self.arguments.get(key) is None
