@@ -10,9 +10,9 @@ def orthogonalized(x, tall, coefficients, steps, eps):
     # `newton_schulz` would bring its tables, Gram form and stricter checks into Muon's code.
     a, b, c = coefficients
     x = cast(x, "bfloat16")
+    x = x / bfloat16_norm(x, eps)
     if tall:
         x = x.T
-    x = x / bfloat16_norm(x, eps)
     for _ in range(steps):
         x = quintic(x, a, b, c)
     return x.T if tall else x

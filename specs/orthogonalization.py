@@ -110,8 +110,6 @@ def newton_schulz(
     """
     check_newton_schulz(coefficients, steps, dtype, gram)
     table = table_of(coefficients)
-    if tall:
-        x = x.T
     if dtype == "bfloat16":
         x = cast(x, "bfloat16")
         x = x / bfloat16_norm(x, eps, safety_factor)
@@ -119,6 +117,8 @@ def newton_schulz(
         x = x / Max(safety_factor * norm(x, dim=(-1, -2)), eps)
         if dtype == "float16":
             x = cast(x, "float16")
+    if tall:  # Only now, as a norm is several times as slow across the memory's order.
+        x = x.T
     if gram:
         # R is formed again after two rounds, before rounding makes it indefinite.
         if steps >= 1:

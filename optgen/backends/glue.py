@@ -8,6 +8,7 @@ from optgen.backends.graph import GraphWriter
 from optgen.backends.names import Names
 from optgen.ir.algorithm import Algorithm
 from optgen.ir.build import COMPUTED
+from optgen.ir.guards import condition
 from optgen.ir.nodes import FALSE, TRUE, Kind, Node
 from optgen.ir.stages import Schedule, Stage
 
@@ -60,6 +61,19 @@ def glue_function(
     return function(name, arguments, returns, writer.finished(writer.lines))
 
 
+def _by_output(writer: GraphWriter, stage: Stage) -> dict[str, dict[int, str]]:
+    """The keywords of a launch, each with a value for the places of some outputs."""
+    found: dict[str, dict[int, str]] = {"dims": {}, "narrow": {}, "read": {}}
+    for place, x in enumerate(stage.outputs):
+        if x.where == COMPUTED:
+            found["dims"][place] = f"int({writer.code(x.node.args[1]).text})"
+        if x.narrow not in (TRUE, FALSE):
+            found["narrow"][place] = writer.host(x.narrow).text
+        if x.action == "keep" and condition(x.need) not in (stage.needed, x.wanted):
+            found["read"][place] = writer.host(condition(x.need)).text
+    return found
+
+
 def _launch(writer: GraphWriter, stage: Stage, index: int) -> None:
     arguments = [
         str(index),
@@ -72,21 +86,9 @@ def _launch(writer: GraphWriter, stage: Stage, index: int) -> None:
                 for n, test in stage.inputs.items()
             )
         )
-    # A dimension that is computed comes by the place of its output.
-    dims = (
-        f"{place}: int({writer.code(x.node.args[1]).text})"
-        for place, x in enumerate(stage.outputs)
-        if x.where == COMPUTED
-    )
-    if listed := ", ".join(dims):
-        arguments.append(f"dims={{{listed}}}")
-    narrow = (
-        f"{place}: {writer.host(x.narrow).text}"
-        for place, x in enumerate(stage.outputs)
-        if x.narrow not in (TRUE, FALSE)
-    )
-    if listed := ", ".join(narrow):
-        arguments.append(f"narrow={{{listed}}}")
+    for keyword, codes in _by_output(writer, stage).items():
+        if listed := ", ".join(f"{place}: {code}" for place, code in codes.items()):
+            arguments.append(f"{keyword}={{{listed}}}")
     line = f"run({', '.join(arguments)})"
     if writer.algorithm.needs_stack:
         line = f"yield from {line}"

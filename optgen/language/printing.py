@@ -89,8 +89,9 @@ def _text(expr: Expr) -> tuple[int, str]:
         parts[1:] = [f"key={parts[1]}"] if parts[1] != "None" else []
     if len(parts) > _BY_POSITION.get(name, (len(parts),))[0]:
         parts[-1] = f"{_BY_POSITION[name][1]}={parts[-1]}"
-    title = "" if name == "tuple" else name
-    return _ATOM, f"{title}({', '.join(parts)})"
+    if name == "tuple":
+        return _ATOM, f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+    return _ATOM, f"{name}({', '.join(parts)})"
 
 
 def equation_text(equation: Equation) -> str:

@@ -11,6 +11,7 @@ import torch
 from optgen import Input, specs
 from optgen.checking.reference import Reference
 from optgen.language.source import Source
+from optgen.specs.orthogonalization import newton_schulz
 from tests.compiler.helpers import load
 from tests.compiler.python_oracle import PythonOracle
 from tests.compiler.random_specs import random_settings, random_spec
@@ -175,6 +176,8 @@ def test_a_catalogue_spec_reads_as_python(name, monkeypatch):
     if helper := spec.source.function.__globals__.get("orthogonalized"):
         for each in (helper, helper.__globals__["bfloat16_norm"]):
             monkeypatch.setitem(each.__globals__, "cast", uncast)
+    if name == "MuonAdamW":  # Python would round its step, which the language widens.
+        monkeypatch.setitem(newton_schulz.__globals__, "cast", uncast)
     tried = settings_of(spec, 24 if WIDE else 4)
     assert len(tried) > 1
     for settings in tried:

@@ -151,6 +151,20 @@ def test_the_bytes_and_the_work_of_each_rank(pair, four, method, kind):
         ranks(costs_follow_the_formulas, method, kind)
 
 
+def sends(method, times, more):
+    runs = (Run(x, [(16, 8)] * 2, "rows", torch.float32) for x in (method, "Muon"))
+    ours, muons = (measured(run, traffic())["all-to-all"] for run in runs)
+    assert ours == times * muons + more
+
+
+@pytest.mark.parametrize(
+    ("method", "times", "more"),
+    [("AdaMuon", 1, 8), ("NorMuon", 1.5, 0)],  # AdaMuon's owner also sends one float64.
+)
+def test_muons_relatives_send_only_what_this_step_reads(pair, method, times, more):
+    pair(sends, method, times, more)
+
+
 def blocks_stay(method, shape, keys, stays):
     shapes, settings = [shape] * 2, EXACT.get(method, {}) | keys
     agrees(method, "rows", IMPLEMENTATIONS, shapes, **keys)

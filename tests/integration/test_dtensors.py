@@ -184,7 +184,7 @@ def collectives(name, copies, **keywords):
 TRIPS = {
     "SOAP": (4, 0),  # Elementwise work stands between two matrix operations.
     "KLSOAP": (4, 0),
-    "AdaMuon": (4, 1),  # Likewise, and a norm.
+    "AdaMuon": (3, 1),  # A norm, and the owner hands out the factor from it.
     "BlockedShampoo": (2, 1),  # A norm.
     "Gram": (3, 1),  # A norm, and the owner hands out a scalar state.
     "ClippedGram": (3, 0),  # The owners hand out their shares of a total.

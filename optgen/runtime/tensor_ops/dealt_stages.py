@@ -177,8 +177,10 @@ class _Deal:
         inputs: Sequence[Tensor | None] = (),
         dims: Mapping[int, int] | None = None,
         narrow: Mapping[int, Value] | None = None,
+        read: Mapping[int, Value] | None = None,
     ) -> Steps:
-        """`narrow` says of which outputs the glue now reads only the cast to bfloat16."""
+        """Of some outputs, `read` says whether the glue reads them in this step, and
+        `narrow` whether it reads only their cast to bfloat16."""
         job = self.job
         inputs, arrived = yield from self._outward(inputs, scalars)
         scalars = self._at_own_elements(scalars, arrived)
@@ -190,7 +192,7 @@ class _Deal:
         for place, (output, window) in enumerate(made):
             if output.action is not Action.KEEP:
                 reduced[place] = output, window
-            elif window:
+            elif window and possible((read or {}).get(place, True)):
                 parts = self.all.shaped(window.rows, local_shape(job))
                 if narrow and narrow.get(place) is True:
                     parts = parts.to(torch.bfloat16)

@@ -12,7 +12,7 @@ from .products import in_float32
 
 
 def transpose(x: Tensor) -> Tensor:
-    return torch.atleast_2d(x).mT
+    return (x if x.ndim > 1 else torch.atleast_2d(x)).mT
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

@@ -41,7 +41,7 @@ class StackedStages(Stages):
             scalars: Sequence[Value],
             inputs: Sequence[Tensor | None] = (),
             dims: Mapping[int, int] | None = None,
-            narrow: object = None,
+            **what_travels: object,
         ) -> Steps:
             if isinstance(job.placement, Sharding):
                 inputs = [x if x is None else job.placement.part(x) for x in inputs]
