@@ -81,7 +81,8 @@ def shared_text_module() -> str:
 
 def product_text_module() -> str:
     """Apart, as only a matrix method needs it."""
-    text = c_file("product.c", {"prelude.h", "pool.h"})
+    included = {"prelude.h", "pool.h"}
+    text = c_file("product.c", included) + c_file("narrow_product.c", included)
     return "\n".join(
         [
             '"""The C for products of matrices."""\n',

@@ -1,7 +1,6 @@
 """The C products. Small whole numbers have exact products, so no tolerance is needed."""
 
 import os
-import shutil
 from random import Random
 from unittest import mock
 
@@ -26,6 +25,10 @@ pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
     reason="the C products need AVX2",
 )
+needs_amx = pytest.mark.skipif(
+    not getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16"),
+    reason="the CPU has no AMX",
+)
 SIZES = (1, 5, 6, 8, 17, 63, 64, 65, 96, 97, 130, 255, 256, 257, 300, 523)
 """Around a tile, a panel, a band, a patch and the depth of a sum."""
 LAYOUTS = {
@@ -48,7 +51,7 @@ def whole_numbers(*shape):
     return torch.randint(-4, 5, shape).float()
 
 
-def random_case(random):
+def random_case(random, dtype):
     lead = random.choice([(), (1,), (3,), (2, 2)])
     rows, terms, columns = random.choices(SIZES, k=3)
     symmetric = random.random() < 0.3
@@ -59,46 +62,55 @@ def random_case(random):
         b, right, columns = a.mT, "", rows
     base = random.choice([None, whole_numbers(*lead, rows, columns)])
     laid_out = (
-        x if x is None else random.choice(list(LAYOUTS.values()))(x)
+        x if x is None else random.choice(list(LAYOUTS.values()))(x.to(dtype))
         for x in (base, a, b)
     )
     return *laid_out, 0.5, -2.0, symmetric, (left, right)
 
 
 @pytest.mark.parametrize(
-    "compiler, flags",
+    "dtype, compiler, flags",
     [
-        ("gcc", ""),
-        ("gcc", "-mno-avx512f"),
-        pytest.param("clang", "", marks=pytest.mark.wide),
+        (torch.float32, "gcc", ""),
+        (torch.float32, "gcc", "-mno-avx512f"),
+        pytest.param(torch.bfloat16, "gcc", "", marks=needs_amx),
+        pytest.param(torch.float32, "clang", "", marks=pytest.mark.wide),
+        pytest.param(torch.bfloat16, "clang", "", marks=[needs_amx, pytest.mark.wide]),
     ],
+    ids=str,
 )
-def test_any_sizes_layouts_and_triangles(compiler, flags, monkeypatch, two_threads):
-    assert shutil.which(compiler)
+def test_any_sizes_layouts_and_triangles(
+    dtype, compiler, flags, monkeypatch, two_threads
+):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setenv("OPTGEN_CFLAGS", f"{os.environ.get('OPTGEN_CFLAGS', '')} {flags}")
+    monkeypatch.setenv(
+        "OPTGEN_CFLAGS", f"{os.environ.get('OPTGEN_CFLAGS', '')} {flags}"
+    )
     kernel, random = CProducts.built(C_PRODUCT), Random(flags)
+    assert kernel.takes(None, *torch.ones(2, 128, 128, dtype=dtype))
     for _ in range(1500 if WIDE else 120):
-        base, a, b, keep, scale, *_ = case = random_case(random)
+        base, a, b, keep, scale, *_ = case = random_case(random, dtype)
         torch.set_num_threads(random.choice([1, 2]))
-        expected = scale * (a @ b) + (0 if base is None else keep * base)
-        assert torch.equal(kernel.product(*case), expected), (
-            a.shape,
-            b.shape,
-            case[5:],
-        )
+        expected = scale * (a.float() @ b.float())
+        expected += 0 if base is None else keep * base
+        found = kernel.product(*case)
+        assert torch.equal(found, expected.to(dtype)), (a.shape, b.shape, case[5:])
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_threads_change_no_bit(kernel, symmetric, two_threads):
-    base, a = random_tensors([(530, 530), (530, 300)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_amx)], ids=str
+)
+def test_threads_change_no_bit(kernel, dtype, symmetric, two_threads):
+    base, a = random_tensors([(3, 330, 330), (3, 330, 300)], dtype=dtype)
+    assert kernel.takes(base, a, a.mT)
     results = []
     for threads in (1, 2, 7, 40):
         torch.set_num_threads(threads)
-        results.append(kernel.product(base, a, a.T, 0.9, 0.1, symmetric, ("", "")))
+        results.append(kernel.product(base, a, a.mT, 0.9, 0.1, symmetric, ("", "")))
     assert all(torch.equal(x, results[0]) for x in results)
-    expected = 0.9 * base.double() + 0.1 * a.double() @ a.double().T
-    torch.testing.assert_close(results[0], expected.float(), rtol=1e-5, atol=1e-5)
+    expected = 0.9 * base.double() + 0.1 * a.double() @ a.double().mT
+    torch.testing.assert_close(results[0], expected.to(dtype))
 
 
 def test_a_factor_of_zero_passes_a_nan_on(kernel):
@@ -125,7 +137,7 @@ def test_it_takes_only_what_it_can_read(kernel):
         ("SOAP", {}),
         ("Kron", {}),
         ("MuonAdamW", {"ns_dtype": "float32", "ns_gram": True}),
-        ("Shampoo", {}),
+        pytest.param("Muon", {}, marks=needs_amx),
     ],
     ids=str,
 )

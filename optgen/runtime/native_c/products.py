@@ -1,6 +1,7 @@
-"""Products of float32 matrices in C, which leave out a mirrored half or a triangle of zeros."""
+"""Matrix products in C, which leave out a mirrored half or a triangle of zeros."""
 
 import ctypes
+import functools
 from typing import Self
 
 import torch
@@ -18,7 +19,12 @@ _SHORTEST_SIDE = 128
 
 class CProducts:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._multiply = library.multiply
+        self._library = library
+
+    @functools.cached_property
+    def _takes_bfloat16(self) -> bool:
+        library = self._library
+        return hasattr(library, "may_use_tiles") and bool(library.may_use_tiles())
 
     @classmethod
     def built(cls, source: str) -> Self | None:
@@ -34,7 +40,8 @@ class CProducts:
 
     def takes(self, base: Tensor | None, a: Tensor, b: Tensor) -> bool:
         """The C reads through raw pointers, so this is its only check."""
-        if not (_is_plain_float32(a) and _is_plain_float32(b)):
+        dtype = a.dtype
+        if not (_is_plain(a, dtype) and _is_plain(b, dtype)):
             return False
         (*lead, rows, terms), columns = a.shape, b.shape[-1]
         return (
@@ -43,7 +50,11 @@ class CProducts:
             and 0 not in lead
             and (
                 base is None
-                or (_is_plain_float32(base) and base.shape == (*lead, rows, columns))
+                or (_is_plain(base, dtype) and base.shape == (*lead, rows, columns))
+            )
+            and (
+                dtype is torch.float32
+                or (dtype is torch.bfloat16 and self._takes_bfloat16)
             )
         )
 
@@ -86,14 +97,15 @@ class CProducts:
             ThreadPool.entry(),
             1 if ThreadPool.forked else torch.get_num_threads(),
         )
-        if self._multiply(ctypes.byref(product)):
+        name = "multiply" if a.dtype is torch.float32 else "multiply_narrow"
+        if getattr(self._library, name)(ctypes.byref(product)):
             raise MemoryError("no memory for a matrix product")
         return out.mT if turned else out
 
 
-def _is_plain_float32(x: Tensor) -> bool:
+def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
     is_plain = type(x) is Tensor and x.is_cpu and not x.is_neg()
-    return is_plain and x.dtype is torch.float32 and x.ndim > 1
+    return is_plain and x.dtype is dtype and x.ndim > 1
 
 
 def _matrices(stack: Tensor | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-/* Vectors of float32 on x86, and copies of blocks that may transpose them. */
+/* What the products share: vectors of float32 on x86, and copies of blocks that may transpose them. */
 #pragma once
 
 #include <immintrin.h>
@@ -27,8 +27,17 @@ INLINE Block block_at(Block x, int64_t row, int64_t column) {
 INLINE Block transposed(Block x) { return (Block){x.at, x.across, x.down}; }
 
 /* It may point past the matrix, so the address is no pointer until the last moment. */
-INLINE void fetch(const float *from, int64_t ahead) {
-    __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)ahead * sizeof(float)));
+#define FETCH(from, ahead)                                                                                   \
+    __builtin_prefetch((const void *)((uintptr_t)(from) + (uintptr_t)(ahead) * sizeof *(from)))
+
+INLINE int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+INLINE int64_t take_next(int64_t *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+
+/* Returns what to free, or NULL if memory ran out. */
+INLINE void *floats_for(float **aligned, int64_t count) {
+    char *memory = malloc((size_t)count * sizeof(float) + 63);
+    if (memory) *aligned = (float *)(memory + (-(uintptr_t)memory & 63));
+    return memory;
 }
 
 INLINE void transpose_8_by_8(float *to, int64_t to_pitch, const float *from, int64_t pitch) {
@@ -55,7 +64,7 @@ static void copy_block(float *to, int64_t pitch, Block from, int64_t rows, int64
         for (; rows_done < rows; rows_done++)
             for (int64_t j = 0; j < columns_done; j += VECTOR_LANES) {
                 const float *source = block_at(from, rows_done, j).at;
-                fetch(source, 8 * from.down);
+                FETCH(source, 8 * from.down);
                 VECTOR(storeu)(to + rows_done * pitch + j, VECTOR(loadu)(source));
             }
     } else if (from.down == 1) {
@@ -64,7 +73,7 @@ static void copy_block(float *to, int64_t pitch, Block from, int64_t rows, int64
             for (int64_t i = 0; i < rows_done; i += 8) {
                 const float *source = block_at(from, i, j).at;
                 /* Two rounds share a line, so each fetches half of the next eight columns. */
-                UNROLLED for (int k = 0; k < 4; k++) fetch(source, (8 + k + (i & 8) / 2) * from.across);
+                UNROLLED for (int k = 0; k < 4; k++) FETCH(source, (8 + k + (i & 8) / 2) * from.across);
                 transpose_8_by_8(to + i * pitch + j, pitch, source, from.across);
             }
     }

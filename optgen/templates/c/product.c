@@ -26,7 +26,6 @@ typedef struct {
     int64_t height, width, down, across, next_patch, next_thread;
 } Grid;
 
-INLINE int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 INLINE int64_t length(Range x) { return x.stop - x.start; }
 INLINE Range part_of(int64_t start, int64_t most, int64_t stop) {
     return (Range){start, LEAST(start + most, stop)};
@@ -43,11 +42,11 @@ static __attribute__((noinline)) void run_tile(int64_t count, const float *const
     const float *a[ROWS];
     UNROLLED for (int i = 0; i < ROWS; i++) {
         a[i] = rows[i];
-        UNROLLED for (int j = 0; j < PANEL; j += LINE) fetch(to.at, i * to.down + j);
-        if (from.at) UNROLLED for (int j = 0; j < PANEL; j += LINE) fetch(from.at, i * from.down + j);
+        UNROLLED for (int j = 0; j < PANEL; j += LINE) FETCH(to.at, i * to.down + j);
+        if (from.at) UNROLLED for (int j = 0; j < PANEL; j += LINE) FETCH(from.at, i * from.down + j);
     }
     for (int64_t k = 0; k < count;) {
-        UNROLLED for (int i = 0; i < ROWS; i++) fetch(a[i], ahead + k);
+        UNROLLED for (int i = 0; i < ROWS; i++) FETCH(a[i], ahead + k);
         const int64_t stop = LEAST(k + LINE, count);
         _Pragma("GCC unroll 4") for (; k < stop; k++, panel += PANEL) {
             Vector b[VECTORS];
@@ -102,7 +101,7 @@ static void add_base(Block to, Block from, Block base, float keep, int64_t rows,
     for (int64_t row = 0; row < rows; row++) {
         float *result = block_at(to, row, 0).at;
         const float *values = block_at(from, row, 0).at, *start = block_at(base, row, 0).at;
-        for (int64_t j = 0; j < n; j += LINE) fetch(start, 4 * base.down + j), fetch(result, 4 * to.down + j);
+        for (int64_t j = 0; j < n; j += LINE) FETCH(start, 4 * base.down + j), FETCH(result, 4 * to.down + j);
         EACH(j) result[j] = __builtin_fmaf(keep, start[j], values[j]);
     }
 }
@@ -163,9 +162,9 @@ static void run_patch(const Product *p, int64_t index, Range rows, Range columns
 static void run_patches(void *data) {
     Grid *grid = data;
     const Product *p = grid->product;
-    float *scratch = grid->scratch + __atomic_fetch_add(&grid->next_thread, 1, __ATOMIC_RELAXED) * SCRATCH;
+    float *scratch = grid->scratch + take_next(&grid->next_thread) * SCRATCH;
     const int64_t patches = p->count * grid->down * grid->across;
-    for (int64_t n; (n = __atomic_fetch_add(&grid->next_patch, 1, __ATOMIC_RELAXED)) < patches;) {
+    for (int64_t n; (n = take_next(&grid->next_patch)) < patches;) {
         /* The columns with the most work come first, so that the threads end together. */
         const int64_t turn = n / grid->down % grid->across;
         const int64_t column = p->b_triangle == LOWER ? turn : grid->across - 1 - turn;
@@ -192,9 +191,8 @@ static Grid grid_for(const Product *p) {
 EXPORT int multiply(const Product *p) {
     Grid grid = grid_for(p);
     const int64_t threads = p->count * grid.down * grid.across > 1 ? p->threads : 1;
-    char *memory = malloc((size_t)threads * SCRATCH * sizeof(float) + 63);
+    void *memory = floats_for(&grid.scratch, threads * SCRATCH);
     if (!memory) return 1;
-    grid.scratch = (float *)(memory + (-(uintptr_t)memory & 63));
     run_in_pool(p->parallel, (unsigned)threads, run_patches, &grid);
     free(memory);
     return 0;
