@@ -14,23 +14,31 @@ from optgen.operations import COMPARISONS, LOGIC
 _NEVER_TENSORS = ("equals", "is_tensor", "size", "length", "nesting")
 
 
+@functools.lru_cache(maxsize=2)
+def _search(
+    algorithm: Algorithm, reads_switches: bool
+) -> tuple[Guards, list[Node], dict[Node, Node]]:
+    """Guards, the spec's tests, and what is restated so far. A spec's writers share them,
+    if they read switches alike."""
+    chosen = [n.args[0] for n in algorithm.nodes if n.op == "where"]
+    tests = [
+        test
+        for test in dict.fromkeys([*algorithm.host_names, *chosen])
+        if test.kind is Kind.HOST and test.type is Type.BOOL
+    ]
+    asserted = postorder(each.test for each in algorithm.requirements)
+    asserted += [negated(node) for node in asserted if node.type is Type.BOOL]
+    # Separate guards, so that these searches do not count against the spec's limit.
+    return Guards(), tests, {node: node for node in postorder([*tests, *asserted])}
+
+
 class Conditions:
     """With `reads_switches`, a test that kernels are specialised on is a Python bool."""
 
     def __init__(self, algorithm: Algorithm, reads_switches: bool = True) -> None:
         self.algorithm, self.reads_switches = algorithm, reads_switches
         self._tensors: dict[Node, bool] = {}
-        # Separate guards, so that these searches do not count against the spec's limit.
-        self._guards = Guards()
-        tests = [n.args[0] for n in algorithm.nodes if n.op == "where"]
-        self._tests = [
-            test
-            for test in dict.fromkeys([*algorithm.host_names, *tests])
-            if test.kind is Kind.HOST and test.type is Type.BOOL
-        ]
-        asserted = postorder(each.test for each in algorithm.requirements)
-        asserted += [negated(node) for node in asserted if node.type is Type.BOOL]
-        self._restated = {node: node for node in postorder([*self._tests, *asserted])}
+        self._guards, self._tests, self._restated = _search(algorithm, reads_switches)
 
     def is_read(self, node: Node) -> bool:
         """Whether code reads this switch with `bool`, as its hyperparameter may be a tensor."""

@@ -1,6 +1,7 @@
 """Identifiers for generated code: the spec's own names, wherever they are free."""
 
 import builtins
+import functools
 import keyword
 import re
 import unicodedata
@@ -91,6 +92,7 @@ def is_made_up(name: str) -> bool:
     return bool(_MADE_UP.match(name))
 
 
+@functools.lru_cache(maxsize=1)  # Each of a spec's many writers asks.
 def value_names(algorithm: Algorithm) -> dict[Node, str]:
     """For each value, the spec's name, or what it is made of, or what it goes into."""
     pairs = [(slot.init, f"initial_{slot.stored.name}") for slot in algorithm.slots]
@@ -133,6 +135,7 @@ def describe(
     return words
 
 
+@functools.lru_cache(maxsize=1024)
 def _own_part(name: str) -> str:
     own = display_name(name).split("#")[0].rpartition(".")[2]
     return own.replace(", ", "_and_").rstrip(",")

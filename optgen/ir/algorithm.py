@@ -77,7 +77,7 @@ class LoweredMethod:
     modes: dict[str, bool]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Algorithm:
     program: Program
     guards: Guards

@@ -86,15 +86,19 @@ def postorder(
     """Each node under `roots` once, operands first. Deep graphs need no recursion."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(list(children(node))))
+    path: list[Node] = []
+    waiting = [iter(list(roots))]
+    while waiting:
+        for node in waiting[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                waiting.append(iter(children(node)))
+                break
+        else:
+            waiting.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
