@@ -34,7 +34,10 @@ class TopLevel:
     module: str
     text: str
     defines: tuple[str, ...]
-    uses: frozenset[str]
+
+    @functools.cached_property
+    def uses(self) -> frozenset[str]:
+        return global_names(self.text)
 
 
 @functools.cache
@@ -99,6 +102,12 @@ def defined_names(source: str) -> tuple[str, ...]:
     return tuple(symbol.get_name() for symbol in symbols if symbol.is_assigned())
 
 
+def _bound_by(node: ast.stmt, text: str) -> tuple[str, ...]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return (node.name,)
+    return defined_names(text)
+
+
 def _is_string(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
@@ -116,9 +125,7 @@ def definitions() -> tuple[TopLevel, ...]:
             # A statement goes with the string after it, which documents it.
             elif not any(map(_is_string, tree.body[index + 1 : index + 2])):
                 text, start = "\n".join(lines[start:end]).strip("\n"), end
-                found.append(
-                    TopLevel(module, text, defined_names(text), global_names(text))
-                )
+                found.append(TopLevel(module, text, _bound_by(node, text)))
     return tuple(found)
 
 
