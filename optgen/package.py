@@ -20,7 +20,7 @@ from optgen.compiler import (
     plain_source,
 )
 from optgen.errors import OptgenError
-from optgen.output.folder import Files, read_text, stamps_in
+from optgen.output.folder import Files, is_current, read_text, stamps_in
 from optgen.output.linking import RUNTIME
 from optgen.output.stamps import fingerprint, stamped
 from optgen.targets import CATALOGUE, PACKAGE_NAMES, SpecFile, catalogue
@@ -90,6 +90,7 @@ class Options:
         return shlex.join(words)
 
 
+@functools.lru_cache(maxsize=64)
 def _formatted(source: str) -> str:
     import black  # Only writing files needs it.
 
@@ -195,12 +196,18 @@ def _spec_file_output(file: SpecFile, options: Options, version: str) -> dict[st
         classes[0] if in_catalogue else options.relative(file.path)
     )
     origin = f"the spec {', '.join(classes)}"
-    return {
-        name: stamped(
-            _formatted(text), origin, command, options.notice, classes, version
-        )
-        for name, text in options.sources(file).items()
-    }
+
+    def with_stamp(text: str) -> str:
+        return stamped(text, origin, command, options.notice, classes, version)
+
+    def output(name: str, text: str) -> str:
+        # black is the slowest part, and a stamp does not depend on the layout.
+        old = read_text(options.out / name)
+        if old is not None and is_current(old, with_stamp(text)):
+            return old
+        return with_stamp(_formatted(text))
+
+    return {name: output(name, text) for name, text in options.sources(file).items()}
 
 
 def _stamped_common(text: str, origin: str, options: Options) -> str:

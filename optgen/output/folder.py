@@ -40,7 +40,7 @@ def stamps_in(folder: Path) -> dict[str, Stamp]:
     }
 
 
-def _is_current(old: str | None, new: str | None) -> bool:
+def is_current(old: str | None, new: str | None) -> bool:
     if old is None or new is None or old == new:
         return old == new
     stamp = read_stamp(new)
@@ -53,7 +53,7 @@ def stale(folder: Path, files: Files) -> list[str]:
     names = [
         name
         for name, text in files.items()
-        if not _is_current(read_text(folder / name), text)
+        if not is_current(read_text(folder / name), text)
     ]
     return [*names, WORK] if os.path.isdir(folder / WORK) else names
 

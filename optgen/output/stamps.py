@@ -49,20 +49,18 @@ def fingerprint(source: str) -> str:
 
 def _outline(node: object) -> object:
     """Like `ast.dump`, but the same in every version of Python."""
-    if isinstance(node, list):
-        return [_outline(item) for item in node]
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-        return str(node.value.value).split()  # Formatters indent docstrings anew.
-    if isinstance(node, ast.Constant):
+    if not isinstance(node, ast.AST):
+        return list(map(_outline, node)) if isinstance(node, list) else node
+    if type(node) is ast.Constant:
         return ascii(node.value)
-    if isinstance(node, ast.AST):
-        fields = (
-            (name, value)
-            for name, value in ast.iter_fields(node)
-            if value not in (None, [])
-        )
-        return type(node).__name__, [(name, _outline(value)) for name, value in fields]
-    return node
+    if type(node) is ast.Expr and type(node.value) is ast.Constant:
+        return str(node.value.value).split()  # Formatters indent docstrings anew.
+    fields = []
+    for name in node._fields:
+        value = getattr(node, name, None)
+        if value is not None and value != []:
+            fields.append((name, _outline(value)))
+    return type(node).__name__, fields
 
 
 def _comments(text: str) -> list[str]:

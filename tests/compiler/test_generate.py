@@ -10,7 +10,7 @@ import black
 import pytest
 import torch
 
-from optgen import __version__, runtime_index
+from optgen import __version__, package, runtime_index
 from optgen.compiler import module_source
 from optgen.targets import resolve
 from tests.compiler.helpers import (
@@ -48,6 +48,15 @@ def test_check_names_what_is_stale_and_writes_nothing(plain, out, capsys):
     assert optgen("generate", plain, "--out", out, "--check") == 1
     assert capsys.readouterr().out == f"stale: {out / 'plain.py'}\n"
     assert contents(out) == before
+
+
+def test_a_module_that_is_up_to_date_is_not_formatted_again(plain, out, monkeypatch):
+    optgen("generate", plain, "--out", out)
+    before, formatted, real = contents(out), [], package._formatted
+    monkeypatch.setattr(package, "_formatted", lambda x: formatted.append(x) or real(x))
+    assert optgen("generate", plain, "--out", out) == 0
+    assert contents(out) == before
+    assert len(formatted) == 1  # `__init__.py`.
 
 
 def test_an_edit_needs_force_but_another_layout_is_no_edit(plain, out, capsys):
