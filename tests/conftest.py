@@ -1,3 +1,4 @@
+import gc
 import os
 import zlib
 from collections import Counter
@@ -15,6 +16,8 @@ os.environ.setdefault(
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    # Inductor's pool would import torch again, for cores that the other workers have.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def pytest_configure(config):
@@ -52,6 +55,10 @@ def pytest_collection_modifyitems(config, items):
         (left_out if wide else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What is loaded stays, so `gc.collect()` need not go through it.
 
 
 @pytest.fixture
