@@ -4,7 +4,11 @@ import torch
 from tests.support import SPECS, algorithm, params_of
 
 DENSE = [name for name in SPECS if name != "SparseAdam"]
-CAPTURABLE = [name for name in DENSE if not algorithm(name).decomposes]
+
+
+def capturable_specs():
+    """No constant, as the ranks import this module and need few of the specs."""
+    return [name for name in DENSE if not algorithm(name).decomposes]
 
 
 def sample(values, *usual):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from optgen import Shared, State, norm, optim, optimizer, skip
 from optgen.optim._runtime.native_triton import kernels as triton
 from tests.devices.recorded_graph import RecordedGraph, WarmUp
-from tests.devices.support import CAPTURABLE, sample, snapshot
+from tests.devices.support import capturable_specs, sample, snapshot
 from tests.gpu.support import BETAS_DECIDE_A_STATE, busy_settings
 from tests.support import (
     fed_step,
@@ -89,7 +89,7 @@ def assert_outlives_ordinary_steps(captured, eager):
 
 
 @pytest.mark.parametrize("implementation", sample(IN_TORCH, "foreach"))
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "AdamW", "Prodigy", "Adafactor"))
+@pytest.mark.parametrize("name", sample(capturable_specs(), "AdamW", "Prodigy", "Adafactor"))
 def test_a_graph_outlives_ordinary_steps_of_other_parameters(name, implementation):
     keywords = busy_settings(name) | {"implementation": implementation}
     assert_outlives_ordinary_steps(*twins(name, capturable=True, **keywords))
@@ -129,7 +129,7 @@ def test_what_counts_no_steps_needs_no_capturable(name, implementation):
     assert_outlives_ordinary_steps(*twins(name, implementation=implementation))
 
 
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "AdamW"))
+@pytest.mark.parametrize("name", sample(capturable_specs(), "AdamW"))
 def test_replays_follow_tensor_hyperparameters(name):
     pair, changing = twins(name, warm_up=0, capturable=True), []
     for each in pair:

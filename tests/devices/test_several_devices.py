@@ -10,7 +10,7 @@ from optgen.optim._runtime.core.batch import GroupRequest
 from optgen.optim._runtime.extras import dry_run, watching
 from tests.devices.fakes import assert_steps_at_home, fake_devices
 from tests.devices.recorded_graph import tensors_in
-from tests.devices.support import CAPTURABLE, sample, snapshot
+from tests.devices.support import capturable_specs, sample, snapshot
 from tests.gpu.support import BETAS_DECIDE_A_STATE
 from tests.support import (
     inputs_for,
@@ -51,7 +51,7 @@ def shapes(name):
 
 @pytest.mark.parametrize("devices", sample(MIXES, "cuda:0 cuda:1", "mps cpu"))
 @pytest.mark.parametrize("implementation", sample(["foreach", "single"], "foreach"))
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "Prodigy"))
+@pytest.mark.parametrize("name", sample(capturable_specs(), "Prodigy"))
 def test_one_group_on_two_devices(name, shapes, fake, implementation, devices):
     stepped = spread(name, shapes, devices, implementation=implementation)
     assert_steps_at_home(stepped)
@@ -66,7 +66,7 @@ def test_one_group_on_two_devices(name, shapes, fake, implementation, devices):
 
 
 @pytest.mark.parametrize("home", sample(["cuda:0", "cuda:1", "cpu"], "cuda:0"))
-@pytest.mark.parametrize("name", sample(CAPTURABLE, "Prodigy"))
+@pytest.mark.parametrize("name", sample(capturable_specs(), "Prodigy"))
 def test_each_device_gets_the_tensors_among_the_settings(name, shapes, fake, home):
     stepped = spread(name, shapes, "cuda:0 cuda:1", capturable=True)
     group = stepped.param_groups[0]

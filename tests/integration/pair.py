@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.integration.forking import forking_context
+
 RANKS = 2
 SECONDS_FOR_A_CALL = 180
 SECONDS_AFTER_A_FAILURE = 5
@@ -49,7 +51,9 @@ class Pair:
         self.processes, self.connections, self.folder = [], [], None
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        # Two ranks start afresh, so that they differ in hash seed as a job's do.
+        afresh = self.ranks == RANKS or sys.platform != "linux"
+        context = multiprocessing.get_context("spawn") if afresh else forking_context()
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.ranks):
             ours, theirs = context.Pipe()

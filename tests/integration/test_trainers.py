@@ -1,7 +1,6 @@
 """The examples, each run in a process of its own."""
 
 import contextlib
-import multiprocessing
 import re
 import runpy
 import sys
@@ -9,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from tests.integration.forking import forking_context
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -17,13 +17,6 @@ FIRST_CHECKPOINTS = {
     "accelerate": ("epoch-1", "optimizer.bin"),
     "lightning": ("epoch=0.ckpt", ""),
 }
-SLOW_IMPORTS = [
-    "transformers.trainer",
-    "transformers.models.gpt2.modeling_gpt2",
-    "lightning",
-    "optgen.optim",
-    __name__,
-]
 
 
 def _as_script(script, arguments, log):
@@ -40,9 +33,7 @@ def _as_script(script, arguments, log):
 
 @pytest.fixture
 def run(tmp_path):
-    """Forks each process from one that has imported the libraries and done nothing else."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
+    context = forking_context()
 
     def output_of(script, *arguments):
         log = tmp_path / "log"
