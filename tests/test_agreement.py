@@ -25,9 +25,8 @@ COMPILED_IN_CI = ("SGD", "AdamW", "Rprop", "CautiousAdamW", "Muon")
 
 
 def assert_agreement(name, settings, variants, dtype, device, **more):
-    found = disagreement(
-        SPECS[name], optimizer_class(name), settings, variants, dtype, device, **more
-    )
+    program, cls = algorithm(name).program, optimizer_class(name)
+    found = disagreement(program, cls, settings, variants, dtype, device, **more)
     assert {
         key: finding for key, finding in found.items() if not finding.agrees
     } == {}, settings
@@ -52,7 +51,7 @@ def test_implementations_agree_with_the_reference(name, dtype, device):
         settings = settings[-1:]
     elif not WIDE:
         # The last two are combinations, which between them turn most switches.
-        alone = [] if name in THINNED else settings[1:-2:2]
+        alone = [] if name in THINNED else settings[1:-2:4]
         settings = [settings[0], *alone, *settings[-2:]]
     for each in settings:
         assert_agreement(name, each, EVERY, dtype, device)

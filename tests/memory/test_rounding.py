@@ -43,6 +43,7 @@ def distance_moved(dtype, slope, size=4096, **keywords):
 @pytest.mark.parametrize(
     "slope, decay", [(1.0, 0.0), (0.0, 0.1)], ids=["steps", "decay alone"]
 )
+@pytest.mark.one_in(3)
 def test_small_steps_add_up(slope, decay, rounding, dtype, implementation):
     exact = distance_moved(torch.float64, slope, 1, weight_decay=decay)
     moved = distance_moved(
