@@ -56,7 +56,7 @@ def test_a_module_that_is_up_to_date_is_not_formatted_again(plain, out, monkeypa
     monkeypatch.setattr(package, "_formatted", lambda x: formatted.append(x) or real(x))
     assert optgen("generate", plain, "--out", out) == 0
     assert contents(out) == before
-    assert len(formatted) == 1  # `__init__.py`.
+    assert not any("class Plain" in text for text in formatted)
 
 
 def test_an_edit_needs_force_but_another_layout_is_no_edit(plain, out, capsys):
