@@ -89,7 +89,9 @@ def assert_outlives_ordinary_steps(captured, eager):
 
 
 @pytest.mark.parametrize("implementation", sample(IN_TORCH, "foreach"))
-@pytest.mark.parametrize("name", sample(capturable_specs(), "AdamW", "Prodigy", "Adafactor"))
+@pytest.mark.parametrize(
+    "name", sample(capturable_specs(), "AdamW", "Prodigy", "Adafactor")
+)
 def test_a_graph_outlives_ordinary_steps_of_other_parameters(name, implementation):
     keywords = busy_settings(name) | {"implementation": implementation}
     assert_outlives_ordinary_steps(*twins(name, capturable=True, **keywords))
