@@ -27,7 +27,9 @@ from tests.dropin.cases import (
 )
 from tests.support import (
     IMPLEMENTATIONS,
+    SPECS,
     fed_step,
+    fresh_class,
     inputs_for,
     make,
     params_of,
@@ -249,7 +251,9 @@ def test_no_hyperparameter_goes_stale(name, implementation):
 def test_neither_a_schedule_nor_a_larger_model_compiles_again(
     implementation, monkeypatch
 ):
-    graphs = []
+    # An earlier test may have compiled the shared class's graph.
+    graphs, cls = [], fresh_class(SPECS["AdamW"])
+    monkeypatch.setattr(SPECS["AdamW"], "build", lambda: cls)
 
     def record(graph, inputs, **options):
         graphs.append(graph)
