@@ -6,6 +6,10 @@ PIP = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 C_FILES = $(wildcard optgen/templates/c/*.[ch] tests/devices/*.c)
 PYTEST = $(BIN)/pytest --numprocesses auto --dist worksteal
 
+# The tests import a small part of what they install, so Python compiles it on first use.
+LAZY_PIP = $(PIP) --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: generate test test-all test-versions fuzz mutants sanitize test-cross typeset resolve lint format bench bench-all race
 
 # Targets share the environment and generated/, and the long ones use every core anyway.
@@ -17,8 +21,8 @@ $(VENV)/.optgen: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.tests: $(VENV)/.optgen requirements/test.txt requirements/peers.txt
-	$(PIP) --requirement requirements/test.txt
-	$(PIP) --no-deps --requirement requirements/peers.txt
+	$(LAZY_PIP) --requirement requirements/test.txt
+	$(LAZY_PIP) --no-deps --requirement requirements/peers.txt
 	touch $@
 
 generate: $(VENV)/.optgen
