@@ -103,6 +103,9 @@ class CKernels:
         for index, storage in enumerate(storages):
             macros[f"FORMAT_{index}"] = _C_FORMATS[storage.dtype] if storage else 0
             macros[f"ROUNDING_{index}"] = _c_rounding(storage) if storage else 0
+        dtypes = {storage.dtype for storage in storages if storage}
+        macros["NO_FLOAT16"] = torch.float16 not in dtypes
+        macros["NO_BFLOAT16"] = torch.bfloat16 not in dtypes
         # The driver gets only the parts that it needs, as each adds to the first wait.
         parts = {
             "WINDOWS": job.rule.shaped,

@@ -3,6 +3,13 @@
 
 #include "prelude.h"
 
+/* The runtime says which formats no operand has. gcc would inline and unroll their code
+   before it saw that it is dead, which is half of a build. */
+#ifndef NO_FLOAT16
+#define NO_FLOAT16 0
+#define NO_BFLOAT16 0
+#endif
+
 /* How a stage uses an operand. These are constants, so each call leaves only its own lines. */
 typedef struct {
     int mode, format, rounding;
@@ -69,7 +76,8 @@ INLINE real load(Place place, int32_t i, Access access) {
                              access.rounding);
     }
     const float x = ((const float *)place.data)[i];
-    return access.rounding == KAHAN ? compensated(x, ((const float *)place.rest)[i], FLOAT16) : x;
+    return !NO_FLOAT16 && access.rounding == KAHAN ? compensated(x, ((const float *)place.rest)[i], FLOAT16)
+                                                   : x;
 }
 
 INLINE void store(Place place, int32_t i, Access access, real value) {
@@ -83,7 +91,9 @@ INLINE void store(Place place, int32_t i, Access access, real value) {
         if (has_rest(access)) ((uint16_t *)place.rest)[i] = x.rest >> 16;
     } else {
         const float x = (float)value;
-        ((float *)place.data)[i] = access.rounding == STOCHASTIC ? dithered_half(x, random) : x;
-        if (access.rounding == KAHAN) ((float *)place.rest)[i] = dithered_half(lost_by_half(x), random);
+        ((float *)place.data)[i] =
+            !NO_FLOAT16 && access.rounding == STOCHASTIC ? dithered_half(x, random) : x;
+        if (!NO_FLOAT16 && access.rounding == KAHAN)
+            ((float *)place.rest)[i] = dithered_half(lost_by_half(x), random);
     }
 }

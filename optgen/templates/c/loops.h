@@ -66,7 +66,7 @@ INLINE int goes_in_pairs(const Access *access, const int count) {
 }
 
 INLINE void each_in_run(int32_t n, STAGE) {
-    if (!goes_in_pairs(access, count)) each_element(0, n, at, scalars, element, access, count);
+    if (NO_BFLOAT16 || !goes_in_pairs(access, count)) each_element(0, n, at, scalars, element, access, count);
     else {
         each_pair(n / 2, at, scalars, element, access, count);
         if (n % 2) each_element(n - 1, n, at, scalars, element, access, count);
@@ -83,7 +83,7 @@ INLINE void fetch_later_run(const void *run, int64_t element_bytes) {
 INLINE void run_stage(int64_t n, STAGE) {
 #if !__AVX512F__
     /* With narrower vectors these are bound by their arithmetic, and runs only add to it. */
-    if (goes_in_pairs(access, count)) {
+    if (!NO_BFLOAT16 && goes_in_pairs(access, count)) {
         each_in_run((int32_t)n, at, scalars, element, access, count);
         return;
     }
@@ -102,12 +102,12 @@ INLINE void run_stage(int64_t n, STAGE) {
                 if (format != INT8) fetch_later_run(here[k].data, size_of(format));
                 if (has_rest(access[k])) fetch_later_run(here[k].rest = (uint16_t *)at[k].rest + start, 2);
             }
-            if (reads) widen_run(length, tiles[k][0], here[k].data);
-            if (reads && has_rest(access[k])) widen_run(length, tiles[k][1], here[k].rest);
-            if (format == FLOAT16) here[k].data = tiles[k][0], here[k].rest = tiles[k][1];
+            if (!NO_FLOAT16 && reads) widen_run(length, tiles[k][0], here[k].data);
+            if (!NO_FLOAT16 && reads && has_rest(access[k])) widen_run(length, tiles[k][1], here[k].rest);
+            if (!NO_FLOAT16 && format == FLOAT16) here[k].data = tiles[k][0], here[k].rest = tiles[k][1];
         }
         each_in_run(length, here, scalars, element, access, count);
-        OPERANDS(k) if (access[k].format == FLOAT16 && access[k].mode & WRITE) {
+        OPERANDS(k) if (!NO_FLOAT16 && access[k].format == FLOAT16 && access[k].mode & WRITE) {
             narrow_run(length, (uint16_t *)at[k].data + start, tiles[k][0]);
             if (has_rest(access[k])) narrow_run(length, (uint16_t *)at[k].rest + start, tiles[k][1]);
         }
