@@ -27,7 +27,7 @@ typedef struct {
     float *packed;
     int64_t first, count;
     int64_t down, across, depth; /* The result's squares, and the tiles along a sum. */
-    int64_t patch, next;
+    int64_t patch, next, next_thread;
 } Round;
 
 INLINE NarrowBlock narrow_at(Matrices x, int64_t index, int64_t row, int64_t column) {
@@ -180,26 +180,36 @@ EXPORT int may_use_tiles(void) {
     return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 }
 
+static void multiply_whole_matrices(void *data) {
+    Round *all = data, own = {.product = all->product, .count = 1, .patch = LARGEST_PATCH};
+    own.down = all->down, own.across = all->across, own.depth = all->depth;
+    own.packed = tiles_of(all, take_next(&all->next_thread), 1, 0);
+    while ((own.first = take_next(&all->next)) < all->product->count) {
+        own.next = 0, pack_operands(&own);
+        own.next = 0, sum_patches(&own);
+    }
+}
+
 /* As `multiply`, but it passes over no zeros. */
 EXPORT int multiply_narrow(const Product *p) {
-    /* Few matrices at a time, so that their tiles are still in the cache when they are summed. */
+    /* A thread that takes whole matrices finds their tiles in its own cache. */
+    const int apart = p->count % p->threads == 0 || p->count > 4 * p->threads;
     Round round = {
         .product = p,
-        .count = LEAST(p->count, p->threads),
+        .count = apart ? p->threads : p->count,
         .down = parts(p->rows, SQUARE),
         .across = parts(p->columns, SQUARE),
         .depth = parts(p->terms, TERMS),
         .patch = LARGEST_PATCH,
     };
-    while (p->threads > 1 && round.patch > SQUARE &&
-           round.count * parts(p->rows, round.patch) * parts(p->columns, round.patch) < 4 * p->threads)
-        round.patch /= 2;
     void *memory =
         floats_for(&round.packed, round.count * (round.down + round.across) * round.depth * 2 * TILE_WORDS);
     if (!memory) return 1;
-    for (; round.first < p->count; round.first += round.count) {
-        round.count = LEAST(round.count, p->count - round.first);
-        round.next = 0;
+    if (apart) run_in_pool(p->parallel, (unsigned)p->threads, multiply_whole_matrices, &round);
+    else {
+        while (round.patch > SQUARE &&
+               round.count * parts(p->rows, round.patch) * parts(p->columns, round.patch) < 4 * p->threads)
+            round.patch /= 2;
         run_in_pool(p->parallel, (unsigned)p->threads, pack_operands, &round);
         round.next = 0;
         run_in_pool(p->parallel, (unsigned)p->threads, sum_patches, &round);
