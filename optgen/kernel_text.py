@@ -12,7 +12,7 @@ _TRITON_FILES = ("preamble", "arithmetic", "tiles", "formats", "arguments")
 _DOCSTRING_OR_IMPORT = r'(?m)\A"""[^"]*"""|^from \.\w+ import (\([^)]*\)|.*)'
 _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _BEFORE_A_DRIVER = "C_PRELUDE + C_POOL"
-_INTERFACES = {
+_INTERFACES: dict[str, tuple[list[type[IntEnum]], dict[str, dict[str, str]]]] = {
     "interface.h": (
         [interface.CFormat, interface.CRounding, interface.CMode],
         interface.C_STRUCTS,

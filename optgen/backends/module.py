@@ -119,9 +119,10 @@ class _Optimizer:
         ):
             text = source(self.algorithm, self.schedule)
             self._define(KERNELS, constant, string_constant(constant, text, header))
-        runner = "NativeWithProducts" if "matmul" in self.algorithm.ops else "Native"
-        source = f"{name} = {runner}({c}, C_DRIVER, {triton})"
-        return self._define(KERNELS, name, source)
+        runner = f"Native({c}, C_DRIVER, {triton})"
+        if "matmul" in self.algorithm.ops:
+            runner = f"NativeWithProducts({c}, C_DRIVER, {triton}, C_PRODUCT)"
+        return self._define(KERNELS, name, f"{name} = {runner}")
 
     def _in_place(self, implementation: str) -> str:
         name = f"{self.prefix}_{implementation}"

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-from optgen.optim._runtime.native import matrix_methods
 from optgen.optim._runtime.native.product_text import C_PRODUCT
 from optgen.optim._runtime.native_c import products
 from optgen.optim._runtime.native_c.products import CProducts
@@ -160,7 +159,10 @@ def test_a_step_with_them_agrees_with_the_reference(name, settings):
 
 @pytest.mark.parametrize("source", ["#error", "int other(void) { return 0; }"])
 def test_torch_multiplies_where_they_cannot_be_built(source, monkeypatch):
-    monkeypatch.setattr(matrix_methods, "C_PRODUCT", source)
+    load = products.load_library
+    monkeypatch.setattr(
+        products, "load_library", lambda command, _: load(command, source)
+    )
     ours, theirs = random_tensors([(130, 150)]), random_tensors([(130, 150)])
     take_steps(make("Kron", ours, implementation="native"), range(2))
     take_steps(make("Kron", theirs, implementation="foreach"), range(2))

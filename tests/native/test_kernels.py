@@ -46,7 +46,7 @@ def test_it_runs_in_torchs_pool_without_the_gil():
 @pytest.mark.parametrize("name", SAMPLE)
 def test_results_do_not_depend_on_the_threads(name, two_threads):
     if optimizer_class(name).rule.reach == "matrix":
-        shapes = [(8, 8)] * 3  # Large products are torch's, and theirs do.
+        shapes = [(8, 8)] * 3  # Large decompositions are torch's, and theirs do.
     else:
         shapes = shapes_for(name, [(150, 700), (70_001,), (90, 5, 3, 30)])
     runs = []

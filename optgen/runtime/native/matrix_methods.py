@@ -8,13 +8,16 @@ from ..core.terms import Steps
 from ..native_c.kernels import CKernels
 from ..native_c.products import CProducts
 from .implementation import Native
-from .product_text import C_PRODUCT
 
 _WORTH_A_BUILD = 128 * 128
 """Elements of a parameter. Few smaller ones have a product that the C would take."""
 
 
 class NativeWithProducts(Native):
+    def __init__(self, c: str, c_driver: str, triton: str, c_product: str) -> None:
+        super().__init__(c, c_driver, triton)
+        self._c_product = c_product
+
     def _products_for(self, batch: Batch) -> CProducts | None:
         wanted = (
             isinstance(batch.memo(self._kernels_for), CKernels)
@@ -22,7 +25,7 @@ class NativeWithProducts(Native):
             and len(batch.facts.shape) > 1
             and batch.facts.shape.numel() >= _WORTH_A_BUILD
         )
-        return CProducts.built(C_PRODUCT) if wanted else None
+        return CProducts.built(self._c_product) if wanted else None
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
