@@ -15,6 +15,8 @@ _QUICK = (
 def slow_and_small(roots: Iterable[Node], glue: Container[Node]) -> list[Node]:
     """Roots, quotients and the like of a single shape, such as `sqrt(row / mean(row))`.
     Where a row meets a column, the result would be as large as the parameter."""
+    # For each value, the shapes that broadcast to its own: a reduction's is named by its
+    # dimension, and any other by the node that has it.
     shapes: dict[Node, frozenset[Hashable]] = {}
     for node in postorder(roots, tensor_args):
         if node.kind is not Kind.SHAPED:

@@ -63,3 +63,16 @@ def test_a_rows_root_is_taken_once_and_an_outer_product_is_never_stored(
     nodes = schedule(analyse(spec)).stages[-1].nodes
     assert sum(node.op == "sqrt" for node in nodes) == roots_in_kernels
     assert_agrees(spec, [{}], torch.float32, shapes=[(5, 7), (2, 3, 4)], steps=2)
+
+
+def test_the_glue_chooses_by_a_tensor_where_one_arm_cannot_be_taken(tmp_path):
+    text = """
+    @optimizer
+    def Trial(p, g, t, *, flag=True):
+        row = mean(g**2, dim=-1)
+        x = row + 1
+        if flag and t > 1:
+            x = sqrt(x)
+        p = p - g / (sqrt(row) if t > 1 else sqrt(x))
+    """
+    assert_agrees(load(tmp_path, text), [{}, {"flag": False}], shapes=[(5, 7)], steps=3)

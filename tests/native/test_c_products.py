@@ -9,7 +9,8 @@ import torch
 
 from optgen.optim._runtime.native.product_text import C_PRODUCT
 from optgen.optim._runtime.native_c import products
-from optgen.optim._runtime.native_c.products import CProducts
+from optgen.optim._runtime.native_c.products import CProducts, c_products
+from optgen.optim._runtime.native_c.threads import ThreadPool
 from tests.agreement import disagreement
 from tests.support import (
     SPECS,
@@ -21,8 +22,9 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
-    reason="the C products need AVX2",
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
+    or not ThreadPool.entry(),
+    reason="the C products need AVX2 and torch's threads",
 )
 needs_amx = pytest.mark.skipif(
     not getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16"),
@@ -43,7 +45,7 @@ TRIANGLES = {"": torch.clone, "upper": torch.triu, "lower": torch.tril}
 
 @pytest.fixture
 def kernel():
-    return CProducts.built(C_PRODUCT)
+    return c_products(C_PRODUCT)
 
 
 def whole_numbers(*shape):
@@ -85,7 +87,7 @@ def test_any_sizes_layouts_and_triangles(
     monkeypatch.setenv(
         "OPTGEN_CFLAGS", f"{os.environ.get('OPTGEN_CFLAGS', '')} {flags}"
     )
-    kernel, random = CProducts.built(C_PRODUCT), Random(flags)
+    kernel, random = c_products(C_PRODUCT), Random(flags)
     assert kernel.takes(None, *torch.ones(2, 128, 128, dtype=dtype))
     for _ in range(1500 if WIDE else 120):
         base, a, b, keep, scale, *_ = case = random_case(random, dtype)
@@ -159,20 +161,29 @@ def test_a_step_with_them_agrees_with_the_reference(name, settings):
 
 @pytest.mark.parametrize("source", ["#error", "int other(void) { return 0; }"])
 def test_torch_multiplies_where_they_cannot_be_built(source, monkeypatch):
-    load = products.load_library
-    monkeypatch.setattr(
-        products, "load_library", lambda command, _: load(command, source)
-    )
-    ours, theirs = random_tensors([(130, 150)]), random_tensors([(130, 150)])
-    take_steps(make("Kron", ours, implementation="native"), range(2))
+    implementations = optimizer_class("Kron").rule.implementations
+    native = next(x for x in implementations if x.name == "native")
+    monkeypatch.setattr(native, "_c_product", source)
+    ours, theirs = (random_tensors([(130, 150), (150, 130)]) for _ in range(2))
+    with mock.patch.object(
+        products, "load_library", wraps=products.load_library
+    ) as load:
+        take_steps(make("Kron", ours, implementation="native"), range(2))
+    assert load.call_count == 1
     take_steps(make("Kron", theirs, implementation="foreach"), range(2))
     torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(
-    "shape, dtype", [((20, 30), torch.float32), ((130, 150), torch.float64)], ids=str
+    "name, shape, dtype",
+    [
+        ("Kron", (20, 30), torch.float32),
+        ("Kron", (130, 150), torch.float64),
+        ("GaLore", (130, 150), torch.float32),  # It has no `rank`.
+    ],
+    ids=str,
 )
-def test_they_are_not_built_for_a_model_that_has_no_use_for_them(shape, dtype):
-    with mock.patch.object(products, "load_library") as load:
-        take_steps(make("Kron", random_tensors([shape], dtype=dtype)), range(1))
-    assert not load.called
+def test_they_are_not_built_for_a_model_that_has_no_use_for_them(name, shape, dtype):
+    with mock.patch.object(products, "_built_products") as build:
+        take_steps(make(name, random_tensors([shape], dtype=dtype)), range(1))
+    assert not build.called

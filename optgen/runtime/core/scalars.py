@@ -115,6 +115,8 @@ def where(test: Value, a: Value, b: Value, dtype: torch.dtype | None = None) -> 
     if test.ndim == 0 and test.is_cpu and torch.is_grad_enabled():
         # Autograd would let a NaN through from the arm that is not taken.
         return a if test else b
+    if isinstance(a, Tensor) and b is None or a is None and isinstance(b, Tensor):
+        return b if a is None else a  # The glue leaves out an arm that cannot be taken.
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         if isinstance(a, bool) and isinstance(b, bool):
             return a if a == b else test if a else ~test

@@ -4,9 +4,10 @@ import torch
 
 from ..core.batch import Batch
 from ..core.job import Job
+from ..core.scalars import possible
 from ..core.terms import Steps
 from ..native_c.kernels import CKernels
-from ..native_c.products import CProducts
+from ..native_c.products import CProducts, c_products
 from .implementation import Native
 
 _WORTH_A_BUILD = 128 * 128
@@ -25,14 +26,17 @@ class NativeWithProducts(Native):
             and len(batch.facts.shape) > 1
             and batch.facts.shape.numel() >= _WORTH_A_BUILD
         )
-        return CProducts.built(self._c_product) if wanted else None
+        return c_products(self._c_product) if wanted else None
+
+    def _products(self, job: Job) -> CProducts | None:
+        multiplies = possible(job.scalars.uses_matrices)
+        return job.batch.memo(self._products_for) if multiplies else None
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
-        job.batch.memo(self._products_for)
+        self._products(job)
 
     def run(self, job: Job) -> Steps | None:
-        kernels = job.batch.memo(self._kernels_for)
-        products = job.batch.memo(self._products_for)
-        steps: Steps = job.rule.stages.run_with(kernels.launch, job, products)
+        launch = job.batch.memo(self._kernels_for).launch
+        steps: Steps = job.rule.stages.run_with(launch, job, self._products(job))
         return steps

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -26,22 +25,10 @@ class CProducts:
         library = self._library
         return hasattr(library, "may_use_tiles") and bool(library.may_use_tiles())
 
-    @classmethod
-    def built(cls, source: str) -> Self | None:
-        """None where torch's products will have to do: the C needs AVX2 and torch's threads."""
-        capability = torch.backends.cpu.get_cpu_capability()
-        if capability not in ("AVX2", "AVX512") or not ThreadPool.entry():
-            return None
-        try:
-            library = load_library(compiler_command(), source)
-        except BuildError:
-            return None
-        return cls(library) if hasattr(library, "multiply") else None
-
     def takes(self, base: Tensor | None, a: Tensor, b: Tensor) -> bool:
         """The C reads through raw pointers, so this is its only check."""
         dtype = a.dtype
-        if not (_is_plain(a, dtype) and _is_plain(b, dtype)):
+        if not (_is_readable(a, dtype) and _is_readable(b, dtype)):
             return False
         (*lead, rows, terms), columns = a.shape, b.shape[-1]
         return (
@@ -50,7 +37,7 @@ class CProducts:
             and 0 not in lead
             and (
                 base is None
-                or (_is_plain(base, dtype) and base.shape == (*lead, rows, columns))
+                or (_is_readable(base, dtype) and base.shape == (*lead, rows, columns))
             )
             and (
                 dtype is torch.float32
@@ -103,7 +90,24 @@ class CProducts:
         return out.mT if turned else out
 
 
-def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
+def c_products(source: str) -> CProducts | None:
+    """None where torch's products will have to do: the C needs AVX2 and torch's threads."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability not in ("AVX2", "AVX512") or not ThreadPool.entry():
+        return None
+    return _built_products(compiler_command(), source)
+
+
+@functools.cache
+def _built_products(command: tuple[str, ...], source: str) -> CProducts | None:
+    try:
+        library = load_library(command, source)
+    except BuildError:
+        return None
+    return CProducts(library) if hasattr(library, "multiply") else None
+
+
+def _is_readable(x: Tensor, dtype: torch.dtype) -> bool:
     is_plain = type(x) is Tensor and x.is_cpu and not x.is_neg()
     return is_plain and x.dtype is dtype and x.ndim > 1
 

@@ -99,8 +99,9 @@ INLINE void run_stage(int64_t n, STAGE) {
             here[k].index += (uint32_t)start;
             if (format && access[k].mode) {
                 here[k].data = (char *)at[k].data + start * size_of(format);
+                if (has_rest(access[k])) here[k].rest = (uint16_t *)at[k].rest + start;
                 if (format != INT8) fetch_later_run(here[k].data, size_of(format));
-                if (has_rest(access[k])) fetch_later_run(here[k].rest = (uint16_t *)at[k].rest + start, 2);
+                if (has_rest(access[k])) fetch_later_run(here[k].rest, 2);
             }
             if (!NO_FLOAT16 && reads) widen_run(length, tiles[k][0], here[k].data);
             if (!NO_FLOAT16 && reads && has_rest(access[k])) widen_run(length, tiles[k][1], here[k].rest);
