@@ -61,10 +61,11 @@ def main() -> None:
     parser.add_argument("--models", default="resnet50,gpt2")
     options = parser.parse_args()
     rules = {name: cls.rule for name, cls in optim.OPTIMIZERS.items()}
+    # One that takes inputs reads them in some steps only, so its bytes are no fixed number.
     names = options.names or [
         n
         for n, rule in rules.items()
-        if rule.reach == "element" and rule.sparse != "only"
+        if rule.reach == "element" and rule.sparse != "only" and not rule.inputs
     ]
     print(machine())
     for model in options.models.split(","):
