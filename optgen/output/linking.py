@@ -2,7 +2,6 @@
 
 import builtins
 import io
-import re
 import sys
 import tokenize
 from collections.abc import Collection, Mapping
@@ -12,7 +11,6 @@ from optgen.backends.templates import docstring, exported
 
 RUNTIME = "_runtime"
 """The runtime's folder in a package."""
-_PLACEHOLDER = re.compile(r"\b_optgen_class_\d+_\b")
 
 
 def class_placeholder(index: int) -> str:
@@ -108,8 +106,6 @@ def _renamed(code: str, clashing: Collection[str], classes: list[str]) -> str:
     ):  # Python tells a method its class only if it names one of these.
         names["super"] = f"(__class__ and {_spare('super')})"
     names |= {class_placeholder(index): name for index, name in enumerate(classes)}
-    if not clashing:  # No other text looks like a placeholder, and tokenizing is slow.
-        return _PLACEHOLDER.sub(lambda found: names.get(found[0], found[0]), code)
     lines = code.split("\n")
     tokens = list(tokenize.generate_tokens(io.StringIO(code).readline))
     for before, token in reversed(list(zip(tokens, tokens[1:], strict=False))):
