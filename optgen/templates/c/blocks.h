@@ -26,20 +26,6 @@ INLINE Block block_at(Block x, int64_t row, int64_t column) {
 }
 INLINE Block transposed(Block x) { return (Block){x.at, x.across, x.down}; }
 
-/* It may point past the matrix, so the address is no pointer until the last moment. */
-#define FETCH(from, ahead)                                                                                   \
-    __builtin_prefetch((const void *)((uintptr_t)(from) + (uintptr_t)(ahead) * sizeof *(from)))
-
-INLINE int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
-INLINE int64_t take_next(int64_t *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
-
-/* Returns what to free, or NULL if memory ran out. */
-INLINE void *floats_for(float **aligned, int64_t count) {
-    char *memory = malloc((size_t)count * sizeof(float) + 63);
-    if (memory) *aligned = (float *)(memory + (-(uintptr_t)memory & 63));
-    return memory;
-}
-
 INLINE void transpose_8_by_8(float *to, int64_t to_pitch, const float *from, int64_t pitch) {
     UNROLLED for (int half = 0; half < 2; half++, from += 4, to += 4 * to_pitch) {
         __m256 rows[4];

@@ -146,7 +146,7 @@ static void run_chunk(const Work *work, int64_t index, Place *places, real *scal
 
 static void run_thread(void *data) {
     Work *work = data;
-    const int64_t thread = __atomic_fetch_add(&work->next_thread, 1, __ATOMIC_RELAXED);
+    const int64_t thread = take_next(&work->next_thread);
     real *tiles = (real *)(work->scratch + thread * work->scratch_bytes);
     Place *places = (Place *)(tiles + work->launch->operands * TILE);
     real *scalars = (real *)(places + work->launch->operands);
@@ -171,9 +171,9 @@ EXPORT int run(const Launch *launch) {
         if (o->mode & (SUM | MAX) && o->reduced * o->inner > slab) slab = o->reduced * o->inner;
         if (o->mode && !is_direct(o)) work.direct = 0;
     }
-    const int64_t length = (CHUNK + slab - 1) / slab * slab;
+    const int64_t length = parts(CHUNK, slab) * slab;
     for (int64_t t = 0; t < launch->tensors; t++) {
-        work.chunk_count += (launch->sizes[t] + length - 1) / length;
+        work.chunk_count += parts(launch->sizes[t], length);
         elements += launch->sizes[t];
     }
     const int64_t threads =
@@ -181,13 +181,12 @@ EXPORT int run(const Launch *launch) {
     work.scratch_bytes =
         (launch->operands * (int64_t)(TILE * sizeof(real) + sizeof(Place)) + launch->scalars * 8 + 64) / 64 *
         64;
-    /* Aligned here, as MinGW has no aligned_alloc. */
-    char *scratch = malloc((size_t)(threads * work.scratch_bytes + 63));
+    void *scratch = allocate_scratch(threads * work.scratch_bytes);
     work.chunks = malloc((size_t)(work.chunk_count + 1) * sizeof(Chunk));
     work.partials = calloc((size_t)(work.chunk_count * launch->operands + 1), sizeof(double));
     const int ready = scratch && work.chunks && work.partials;
     if (ready) {
-        work.scratch = scratch + (-(uintptr_t)scratch & 63);
+        work.scratch = scratch_in(scratch);
         Chunk *next = work.chunks;
         for (int64_t t = 0; t < launch->tensors; t++)
             for (int64_t start = 0; start < launch->sizes[t]; start += length)

@@ -77,7 +77,7 @@ INLINE void each_in_run(int32_t n, STAGE) {
    Runs are short, as a long burst of these would stall. */
 INLINE void fetch_later_run(const void *run, int64_t element_bytes) {
     _Pragma("GCC unroll 32") for (int64_t b = 0; b < RUN * element_bytes; b += 64)
-        __builtin_prefetch((const void *)((uintptr_t)run + (uintptr_t)(FETCH_AHEAD + b)));
+        FETCH((const char *)run, FETCH_AHEAD + b);
 }
 
 INLINE void run_stage(int64_t n, STAGE) {

@@ -202,9 +202,10 @@ EXPORT int multiply_narrow(const Product *p) {
         .depth = parts(p->terms, TERMS),
         .patch = LARGEST_PATCH,
     };
-    void *memory =
-        floats_for(&round.packed, round.count * (round.down + round.across) * round.depth * 2 * TILE_WORDS);
+    void *memory = allocate_scratch(round.count * (round.down + round.across) * round.depth * 2 * TILE_WORDS *
+                                    sizeof(float));
     if (!memory) return 1;
+    round.packed = scratch_in(memory);
     if (apart) run_in_pool(p->parallel, (unsigned)p->threads, multiply_whole_matrices, &round);
     else {
         while (round.patch > SQUARE &&

@@ -39,6 +39,10 @@ INLINE float float_of(uint32_t b) {
 #define EACH(i) for (int64_t i = 0; i < n; i++)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
+/* It may point past a tensor, so the address is no pointer until the last moment. */
+#define FETCH(from, ahead)                                                                                   \
+    __builtin_prefetch((const void *)((uintptr_t)(from) + (uintptr_t)(ahead) * sizeof *(from)))
+
 /* Of the elements that a stage sees, which for INT8 are decoded ones. */
 INLINE int64_t size_of(int64_t format) {
     return format == INT8 ? sizeof(real) : format == FLOAT64 ? 8 : format == FLOAT32 ? 4 : 2;

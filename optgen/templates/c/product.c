@@ -191,8 +191,9 @@ static Grid grid_for(const Product *p) {
 EXPORT int multiply(const Product *p) {
     Grid grid = grid_for(p);
     const int64_t threads = p->count * grid.down * grid.across > 1 ? p->threads : 1;
-    void *memory = floats_for(&grid.scratch, threads * SCRATCH);
+    void *memory = allocate_scratch(threads * SCRATCH * sizeof(float));
     if (!memory) return 1;
+    grid.scratch = scratch_in(memory);
     run_in_pool(p->parallel, (unsigned)threads, run_patches, &grid);
     free(memory);
     return 0;
